@@ -1,0 +1,1 @@
+"""Timings of jaxem beside its installed peers: `python -m benchmarks --help`."""

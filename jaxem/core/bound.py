@@ -1,0 +1,135 @@
+"""The only E step and the only ELBO.
+
+With A(eta) the weighted sum of `log_partition` over rows, and eta0 = natural(params0):
+
+    E step:  A0, stats = value_and_grad(A)(eta0)
+    ELBO:    A0 + <stats, natural(params) - eta0> + log_prior(params)
+
+That is E_q[log p(x, z)] + H(q) for the posterior q at params0, as H(q) = A0 - <stats, eta0>.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxem.core.chunks import Block, Rows
+from jaxem.core.model import Model, Params
+from jaxem.core.numerics import Precision, tree_dot, tree_take
+
+
+class Sums(NamedTuple):
+    """What a pass adds up. Sums over different rows add."""
+
+    value: Array
+    weight: Array
+    stats: PyTree
+    """The gradient of `value` by eta, or None in a pass for the value alone."""
+
+
+class Bound(eqx.Module):
+    """The result of an E step: a lower bound on the objective, to be called with parameters."""
+
+    model: Model
+    params: Params
+    """The parameters at which the E step was taken."""
+    eta: PyTree
+    stats: PyTree
+    """The expected sufficient statistics, shaped like `eta`."""
+    value: Array
+    """The bound at `params` without the prior: the log-likelihood, after an exact E step."""
+    weight: Array
+    """The total weight of the rows."""
+
+    @property
+    def objective(self) -> Array:
+        """The bound at `params`."""
+        return self.value + self.model.log_prior(self.params)
+
+    def gain(self, params: Params) -> Array:
+        """The bound at `params` less `objective`, free of the rounding error of a large total."""
+        change = jax.tree.map(jnp.subtract, self.model.natural(params), self.eta)
+        prior = self.model.log_prior(params) - self.model.log_prior(self.params)
+        return tree_dot(self.stats, change) + prior
+
+    def __call__(self, params: Params) -> Array:
+        return self.objective + self.gain(params)
+
+    def maximize(self) -> Params:
+        """The closed-form M step."""
+        return self.model.hold(self.model.m_step(self.stats, self.params))
+
+
+def in_form(model: Model, params: Params, precision: Precision) -> Model:
+    """The model as a pass in `precision` uses it at `params`."""
+    return model.around(params, precision.dtype) if precision.anchored else model
+
+
+def rounded(eta: PyTree, precision: Precision) -> PyTree:
+    """Natural parameters in the dtype of the pass."""
+    return jax.tree.map(lambda leaf: leaf.astype(precision.dtype), eta)
+
+
+def no_sums(eta: PyTree, with_stats: bool = True) -> Sums:
+    """The sums over no rows, in the widest float, so that error does not grow with their number."""
+    stats = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), eta) if with_stats else None
+    return Sums(jnp.zeros(()), jnp.zeros(()), stats)
+
+
+def _encoded(model: Model, rows: Rows) -> Rows:
+    return rows._replace(x=model.encode(rows.x))
+
+
+def sweep(model: Model, eta: PyTree, block: Block, sums: Sums) -> Sums:
+    """Add a block's rows to `sums`. The gradient is taken chunk by chunk, so nothing is stored."""
+
+    def add_chunk(i: Array, sums: Sums) -> Sums:
+        rows = _encoded(model, tree_take(block.rows, i))
+        if sums.stats is None:
+            value, stats = (model.log_partition(eta, rows) * rows.weights).sum(), None
+        else:
+            value, stats = model.statistics(eta, rows, sums.stats)
+        value += (model.log_base(rows) * rows.weights).sum()
+        return Sums(sums.value + value, sums.weight + rows.weights.sum(), stats)
+
+    if block.used is not None:
+        return jax.lax.fori_loop(0, block.used, add_chunk, sums)
+    # A loop of known length, which the caller may differentiate without keeping every chunk.
+    return jax.lax.fori_loop(0, len(block.rows.weights), jax.checkpoint(add_chunk), sums)
+
+
+def make_bound(
+    model: Model, params: Params, eta: PyTree, sums: Sums, precision: Precision
+) -> Bound:
+    """The bound from the sums of a pass at `rounded(eta)`."""
+    value = sums.value
+    if sums.stats is not None:
+        # Rounding eta shifts every row alike, which would dominate the error: undo it.
+        lost = jax.tree.map(jnp.subtract, eta, rounded(eta, precision))
+        value += tree_dot(sums.stats, jax.lax.stop_gradient(lost))
+    return Bound(model, params, eta, sums.stats, value, sums.weight)
+
+
+def expect(
+    model: Model,
+    params: Params,
+    blocks: Iterable[Block],
+    precision: Precision,
+    with_stats: bool = True,
+) -> Bound:
+    """The E step over blocks that are on the device."""
+    model = in_form(model, params, precision)
+    eta = model.natural(params)
+    sums = no_sums(eta, with_stats)
+    for block in blocks:
+        sums = sweep(model, rounded(eta, precision), block, sums)
+    return make_bound(model, params, eta, sums, precision)
+
+
+def map_chunks(model: Model, function: Callable[[Rows, Array], Array], block: Block) -> Array:
+    """Per-row results of `function(rows, chunk number)`, as `[chunks, ..., rows]`."""
+    numbers = jnp.arange(len(block.rows.weights))
+    return jax.lax.map(lambda c: function(_encoded(model, c[0]), c[1]), (block.rows, numbers))

@@ -1,0 +1,141 @@
+"""The caller's rows on the host, with their weights and labels, read a slice at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxem.core.chunks import Rows, n_rows
+
+# Cells read at a time by checks that go through all the data.
+SCAN_CELLS = 1 << 20
+# Rows of each known class that a sample always includes.
+ROWS_PER_LABEL = 32
+
+
+def _native(values: Any) -> Any:
+    """A slice in a type that JAX takes, without changing any value that float64 can hold."""
+    if isinstance(values, jax.Array) and not isinstance(values, jax.core.Tracer):
+        values = np.asarray(values)
+    if not isinstance(values, np.ndarray):
+        return values
+    if jax.dtypes.issubdtype(values.dtype, np.floating):
+        return values.astype(np.float32 if values.itemsize <= 4 else np.float64, copy=False)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Rows that are never copied or converted whole, so they may live on disk."""
+
+    x: PyTree
+    """Leaves that have a `shape` and can be indexed by a slice or by increasing row numbers."""
+    columns: tuple[str, ...] | None = None
+    weights: np.ndarray | None = None
+    labels: np.ndarray | None = None
+    kept: np.ndarray | None = None
+    """The row numbers in use, where some rows carry no information. Positions count these."""
+
+    def __len__(self) -> int:
+        return n_rows(self.x) if self.kept is None else len(self.kept)
+
+    @functools.cached_property
+    def total_weight(self) -> float:
+        """The number of rows, counted with their weights."""
+        return float(len(self) if self.weights is None else self.weights.sum())
+
+    @property
+    def row_weight(self) -> float:
+        """The weight that counts as one observation: 1, unless the mean weight is less."""
+        return min(1.0, self.total_weight / len(self))
+
+    def row_number(self, position: int) -> int:
+        """Where the row at `position` is in the caller's data."""
+        return int(position if self.kept is None else self.kept[position])
+
+    def column_name(self, j: int) -> str:
+        """A column as a message names it."""
+        return f"column {j if self.columns is None else repr(self.columns[j])}"
+
+    def keep(self, mask: np.ndarray) -> "Dataset":
+        """Only the positions where `mask` holds."""
+        if mask.all():
+            return self
+        return dataclasses.replace(
+            self,
+            weights=None if self.weights is None else self.weights[mask],
+            labels=None if self.labels is None else self.labels[mask],
+            kept=np.flatnonzero(mask) if self.kept is None else self.kept[mask],
+        )
+
+    def take(self, positions: slice | np.ndarray) -> Rows:
+        """The rows at increasing positions."""
+        numbers = positions if self.kept is None else self.kept[positions]
+        x = jax.tree.map(lambda leaf: _native(leaf[numbers]), self.x)
+        return Rows(
+            x,
+            np.ones(n_rows(x)) if self.weights is None else self.weights[positions],
+            None if self.labels is None else self.labels[positions],
+        )
+
+    def scan(self) -> Iterator[tuple[int, Rows]]:
+        """Every row once, as (first position, rows) in slices of a few megabytes."""
+        cells = sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(self.x))
+        size = max(1, SCAN_CELLS // max(cells, 1))
+        for start in range(0, len(self), size):
+            yield start, self.take(slice(start, start + size))
+
+    def sample(self, size: int) -> Rows:
+        """About `size` rows that stand for all, with the same total weight. Always the same ones."""
+        if len(self) <= size:
+            return self.take(slice(None))
+        rng = np.random.default_rng(0)
+        if self.weights is None:
+            draws = rng.choice(len(self), size, replace=False, shuffle=False)
+        else:
+            points = (np.arange(size) + rng.random(size)) * (self.total_weight / size)
+            draws = np.searchsorted(self.weights.cumsum()[:-1], points)
+        if self.labels is not None:
+            known = np.flatnonzero(self.labels >= 0)
+            for label in np.unique(self.labels[known]):
+                draws = np.append(draws, known[self.labels[known] == label][:ROWS_PER_LABEL])
+        positions, counts = np.unique(draws, return_counts=True)
+        return self.take(positions)._replace(weights=counts * (self.total_weight / len(draws)))
+
+
+def _per_row(values: Any, name: str, n: int) -> np.ndarray:
+    try:
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be numbers, one for each row: {error}") from None
+    if array.shape != (n,):
+        raise ValueError(f"{name} has shape {array.shape}, but x has {n} rows; give one per row.")
+    return array
+
+
+def _refuse_first(bad: np.ndarray, values: np.ndarray, name: str, rule: str) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise ValueError(f"{name} has {values[row]:g} at row {row}; {rule}.")
+
+
+def annotate(data: Dataset, weights: Any, labels: Any, n_classes: int) -> Dataset:
+    """Check and attach row weights and labels, and set aside the rows of zero weight."""
+    n = len(data)
+    if labels is not None:
+        labels = _per_row(labels, "labels", n)
+        rule = f"labels are whole numbers from 0 to {n_classes - 1}, or -1 for unknown"
+        _refuse_first(~np.isin(labels, np.arange(-1, n_classes)), labels, "labels", rule)
+        data = dataclasses.replace(data, labels=labels.astype(np.int32))
+    if weights is None:
+        return data
+    weights = _per_row(weights, "weights", n)
+    bad = ~np.isfinite(weights) | (weights < 0)
+    _refuse_first(bad, weights, "weights", "weights must be finite and not negative")
+    if not weights.any():
+        raise ValueError("weights are all zero, which leaves no rows to fit.")
+    return dataclasses.replace(data, weights=weights).keep(weights > 0)

@@ -1,0 +1,99 @@
+"""Batched positive-definite matrices, in plain array operations.
+
+LAPACK is avoided on purpose. On the CPU, jaxlib's batched LAPACK calls wait on the thread pool
+that they run in, so a program with as many independent calls as cores can deadlock.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Matrices = Float[Array, "*batch d d"]
+
+# Larger matrices are eliminated this many rows at a time, so that products do the work.
+BLOCK = 16
+# Each step widens an eigenvalue's distance from the floor 1.5 times, so this resolves 1e-7.
+MAX_SIGN_STEPS = 40
+
+# Named here because derivative rules are traced later, outside `exact_products`.
+_matmul = partial(jnp.matmul, precision="highest")
+
+
+def _eliminate(matrix: Matrices) -> tuple[Matrices, Matrices]:
+    """Row-reduce [A | I] to [L' | inv(L)]."""
+    *batch, d, _ = matrix.shape
+    step = 1 if d <= BLOCK else BLOCK
+    size = -(-d // step) * step
+    eye = jnp.eye(size, dtype=matrix.dtype)
+    padded = jnp.pad(matrix, [(0, 0)] * len(batch) + [(0, size - d)] * 2) + eye.at[:d].set(0)
+
+    def reduce(work: Array, start: Array) -> tuple[Array, Array]:
+        rows = jax.lax.dynamic_slice_in_dim(work, start, step, axis=-2)
+        pivot = jax.lax.dynamic_slice_in_dim(rows, start, step, axis=-1)
+        if step == 1:
+            rows = rows / jnp.sqrt(pivot)
+            return work - rows[..., :size].mT * rows, rows
+        rows = _matmul(_eliminate(pivot)[1], rows)
+        return work - _matmul(rows[..., :size].mT, rows), rows
+
+    work = jnp.concatenate([padded, jnp.broadcast_to(eye, padded.shape)], axis=-1)
+    _, rows = jax.lax.scan(reduce, work, jnp.arange(0, size, step))
+    rows = jnp.moveaxis(rows, 0, -3).reshape(*batch, size, 2 * size)
+    return jnp.tril(rows[..., :d, :d].mT), jnp.tril(rows[..., :d, size : size + d])
+
+
+@jax.custom_jvp
+def cholesky(matrix: Matrices) -> tuple[Matrices, Matrices]:
+    """The lower factor L of A = L L', and inv(L). NaN where A is not positive definite."""
+    return _eliminate(matrix)
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Matrices], tangents: tuple[Matrices]) -> tuple:
+    lower, inverse = cholesky(*primals)
+    change = _matmul(_matmul(inverse, (tangents[0] + tangents[0].mT) / 2), inverse.mT)
+    change = jnp.tril(change) - change * jnp.eye(change.shape[-1], dtype=change.dtype) / 2
+    return (lower, inverse), (_matmul(lower, change), -_matmul(change, inverse))
+
+
+def diagonal(matrix: Matrices) -> Float[Array, "*batch d"]:
+    """The diagonals, without a gather."""
+    return (matrix * jnp.eye(matrix.shape[-1], dtype=matrix.dtype)).sum(axis=-1)
+
+
+def invert(matrix: Matrices) -> tuple[Matrices, Float[Array, "*batch"]]:
+    """The inverse and the log-determinant."""
+    lower, inverse = cholesky(matrix)
+    return _matmul(inverse.mT, inverse), 2 * jnp.log(diagonal(lower)).sum(axis=-1)
+
+
+def _sign(matrix: Matrices) -> Matrices:
+    """The matrix sign by Newton-Schulz steps, for eigenvalues in about [-1, 1]."""
+    tolerance = jnp.sqrt(jnp.finfo(matrix.dtype).eps)
+
+    def step(carry: tuple) -> tuple:
+        sign, _, count = carry
+        change = (sign - _matmul(_matmul(sign, sign), sign)) / 2
+        return sign + change, jnp.abs(change).max() > tolerance, count + 1
+
+    return jax.lax.while_loop(lambda c: c[1] & (c[2] < MAX_SIGN_STEPS), step, (matrix, True, 0))[0]
+
+
+def at_least(matrix: Matrices, floor: Float[Array, "*batch d"]) -> Matrices:
+    """Raise to 1 the eigenvalues that are below 1 in units of the diagonal matrix `floor`.
+
+    For a scatter matrix this is the likeliest covariance not below the floor. A matrix that is
+    well above the floor is returned bit for bit. Whitening by their sum, not by the floor, keeps
+    the thin directions accurate however wide the others are.
+    """
+    scatter, floor = jax.lax.stop_gradient((matrix, floor))
+    eye = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+    lower, inverse = cholesky(scatter + eye * floor[..., None])
+    share = _matmul(inverse * floor[..., None, :], inverse.mT)
+    binds = ~(diagonal(share).sum(axis=-1) < 0.5)[..., None, None]
+    shortfall = jnp.where(binds, 2 * share - eye, -eye)
+    thin = _matmul(lower, (eye + _sign(shortfall)) / 2)
+    lift = _matmul(_matmul(thin, shortfall), thin.mT)
+    return matrix + (lift + lift.mT) / 2

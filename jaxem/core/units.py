@@ -1,0 +1,118 @@
+"""Robust units for the columns of a table, so that no offset or scale reaches the arithmetic."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxem.core import tables
+from jaxem.core.chunks import Rows
+from jaxem.core.data import Dataset
+from jaxem.core.model import Module
+
+# Rows from which a column's centre, spread and resolution are estimated.
+SAMPLE_ROWS = 2048
+# Squares of working values, times any precision, must stay finite.
+MAX_WORKING_VALUE = 1e100
+# A column's tightest group is its narrowest run of this many distinct values, or this share.
+RUN_LENGTH, RUN_SHARE = 8, 1 / 64
+
+
+class Columns(NamedTuple):
+    """What each column looks like, in the data's units. A constant column has zero spread."""
+
+    centre: np.ndarray
+    """The weighted median."""
+    spread: np.ndarray
+    """The weighted median of the deviations that are not zero."""
+    tightest: np.ndarray
+    """The width of the narrowest group of values. Unlike the spread, far groups leave it small."""
+    step: np.ndarray
+    """The gap between levels, where values are coded or rounded; else zero."""
+
+
+def _median(values: np.ndarray, weights: np.ndarray | None) -> float:
+    """The lower median, which is the same for integer weights as for repeated rows."""
+    if weights is None:
+        return np.partition(values, (len(values) - 1) // 2)[(len(values) - 1) // 2]
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+
+
+def _describe(values: np.ndarray, weights: np.ndarray | None) -> tuple[float, ...]:
+    # Halved, so that differences of the largest floats do not overflow.
+    values = values / 2
+    centre = _median(values, weights)
+    levels = np.unique(values)
+    if len(levels) == 1:
+        return 2 * centre, 0.0, 0.0, 0.0
+    off = values != centre
+    spread = _median(np.abs(values[off] - centre), None if weights is None else weights[off])
+    run = min(max(RUN_LENGTH, int(len(levels) * RUN_SHARE)), len(levels) - 1)
+    tightest = min((levels[run:] - levels[:-run]).min(), spread)
+    n = len(values) if weights is None else max(len(values), weights.sum())
+    step = np.diff(levels).min() if 2 * len(levels) <= n else 0.0
+    return 2 * centre, *(2 * min(v, np.finfo(float).max / 4) for v in (spread, tightest, step))
+
+
+def _rare_values(data: Dataset, columns: np.ndarray) -> list[np.ndarray]:
+    """The first few distinct values of some columns, from all the data."""
+    found = [np.empty(0)] * len(columns)
+    for _, rows in data.scan():
+        for i, j in enumerate(columns):
+            values = rows.x[:, j]
+            if len(found[i]) < SAMPLE_ROWS and not (values == found[i][:1].sum()).all():
+                found[i] = np.union1d(found[i], values[~np.isnan(values)])
+            elif not len(found[i]):
+                found[i] = np.zeros(1)
+    return found
+
+
+def describe_columns(data: Dataset, sample: Rows) -> Columns:
+    """Describe each column from a sample, and from all rows where the sample shows no variation."""
+    weights = None if data.weights is None else sample.weights
+    described = np.zeros((sample.x.shape[1], len(Columns._fields)))
+    for j, values in enumerate(np.ascontiguousarray(sample.x.T, np.float64)):
+        seen = ~np.isnan(values)
+        if seen.any():
+            described[j] = _describe(values[seen], None if weights is None else weights[seen])
+    flat = np.flatnonzero(described[:, 1] == 0)
+    for j, values in zip(flat, _rare_values(data, flat) if len(flat) else [], strict=True):
+        described[j] = _describe(np.repeat(values, 2), None)
+    return Columns(*described.T)
+
+
+class Units(Module):
+    """The map z = (x - centre) / scale. Scales are powers of two, so dividing by them is exact."""
+
+    centre: Float[np.ndarray, " d"]
+    scale: Float[np.ndarray, " d"]
+
+    @classmethod
+    def near(cls, centre: np.ndarray, spread: np.ndarray) -> Self:
+        """Units with the scales nearest to `spread`."""
+        return cls(centre, np.exp2(np.clip(np.round(np.log2(spread)), -1020, 1020)))
+
+    def to_working(self, points: Any) -> Any:
+        """Points with columns last."""
+        return points / self.scale - self.centre / self.scale
+
+    def to_data(self, points: Any) -> Any:
+        """The inverse of `to_working`."""
+        return (points + self.centre / self.scale) * self.scale
+
+    def encode(self, x: Float[Array, "d n"]) -> Float[Array, "d n"]:
+        """A chunk in working units. Only a query can be far enough away to be clipped."""
+        z = x * (1 / self.scale)[:, None] - (self.centre / self.scale)[:, None]
+        return jnp.clip(z, -MAX_WORKING_VALUE, MAX_WORKING_VALUE)
+
+    def check_range(self, data: Dataset) -> None:
+        """Refuse a training cell so far from the rest of its column that its square overflows."""
+        with np.errstate(over="ignore"):
+            limit = MAX_WORKING_VALUE * self.scale
+            for start, rows in data.scan():
+                largest = max(np.fmax.reduce(rows.x, axis=None), -np.fmin.reduce(rows.x, axis=None))
+                if (float(largest) + np.abs(self.centre) > limit).any():
+                    far = np.abs(rows.x - self.centre) > limit
+                    rule = "that is over 1e100 times its column's spread; use NaN if it is missing"
+                    tables.refuse_cells(data, start, rows.x, far, rule)

@@ -1,0 +1,1 @@
+"""The drivers: the pure loop, and `fit`, which runs it over restarts, precisions and data."""

@@ -1,0 +1,154 @@
+"""One restart's step, and the rules that end it. Every driver is a loop around `advance`."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxem.algorithms import EM, Algorithm, GradientEM, Verdict
+from jaxem.core import checks
+from jaxem.core.bound import Bound
+from jaxem.core.model import Model, Params
+from jaxem.core.numerics import tree_where
+
+
+class Status(enum.StrEnum):
+    """Why a restart stopped."""
+
+    RUNNING = "running"
+    CONVERGED = "converged"
+    MAX_ITER = "max_iter"
+    DECREASED = "decreased"
+    """The objective fell by more than rounding: the M step does not maximise the bound."""
+    NON_FINITE = "non_finite"
+    IMPRECISE = "imprecise"
+    """It needs a safer precision, to which `fit` moves it. No result has this status."""
+
+    @property
+    def code(self) -> int:
+        """The number that stands for it in arrays."""
+        return list(Status).index(self)
+
+
+# The remaining gain must be within the tolerance at this many steps in a row.
+CALM_STEPS = 2
+# Steps without a new best objective, plus a quarter of those taken, after which only noise is left.
+PATIENCE = 10
+# A fall counts when it is this many times the worst that rounding can do.
+FALL_MARGIN = 16
+DEFAULT_MAX_ITER = 10_000
+# The default tolerance in nats, and the number of rows beyond which it grows with them.
+DEFAULT_TOL, DEFAULT_TOL_ROWS = 1e-5, 1000
+
+
+class Limits(NamedTuple):
+    """When to stop. These are values, so changing them needs no compile."""
+
+    tol: Any
+    max_iter: Any
+    eps: Any
+    """The unit roundoff of the pass."""
+    max_error: Any = float("inf")
+    """The error in a row's log-density at which to give way to a safer precision, if any."""
+
+
+class Outcome(NamedTuple):
+    """Where a restart has got to."""
+
+    params: Params
+    objective: Any
+    log_likelihood: Any
+    status: Any
+    n_iter: Any
+    n_passes: Any
+
+
+class State(NamedTuple):
+    """All that a running restart carries from one step to the next."""
+
+    outcome: Outcome
+    algorithm: Any
+    fresh: Any
+    """Whether `outcome.params` have yet to be evaluated, in this precision."""
+    calm: Any
+    best: Any
+    stale: Any
+
+
+def default_tol(total_weight: Any, row_weight: Any) -> Any:
+    """1e-5 nats for small tables, and 1e-8 a row for large ones: far below sampling error."""
+    larger = total_weight / DEFAULT_TOL_ROWS > row_weight
+    return DEFAULT_TOL * (larger * total_weight / DEFAULT_TOL_ROWS + (1 - larger) * row_weight)
+
+
+def plain_algorithm(model: Model) -> EM | GradientEM:
+    """Closed-form EM where the model has it, and else gradient EM."""
+    return EM() if model.closed_form else GradientEM()
+
+
+def choose_algorithm(model: Model, algorithm: Algorithm | None) -> Algorithm:
+    """The caller's algorithm, checked, or the fastest safe one."""
+    if algorithm is None:
+        return plain_algorithm(model)
+    if not isinstance(algorithm, Algorithm):
+        raise ValueError(f"algorithm must be such as jaxem.EM(), not {algorithm!r}.")
+    algorithm.check(model)
+    return algorithm
+
+
+def check_max_iter(max_iter: int | None) -> int:
+    """The caller's limit on steps, checked, or the default."""
+    return DEFAULT_MAX_ITER if max_iter is None else checks.whole_number("max_iter", max_iter, 0)
+
+
+def begin(algorithm: Algorithm, outcome: Outcome) -> State:
+    """The state that takes up `outcome` where it stands."""
+    zero = jnp.zeros((), jnp.int32)
+    running = outcome._replace(status=zero + Status.RUNNING.code)
+    lowest = jnp.full((), -jnp.inf, float)
+    return State(running, algorithm.init(outcome.params), jnp.array(True), zero, lowest, zero)
+
+
+def advance(
+    algorithm: Algorithm, state: State, bound: Bound, amplification: Any, limits: Limits
+) -> State:
+    """The state after the E step `bound` at the algorithm's proposal."""
+    last = state.outcome
+    if bound.stats is None:  # A pass for the objective alone, with no step to follow.
+        inner, verdict = state.algorithm, Verdict(jnp.array(True), jnp.array(jnp.inf))
+    else:
+        inner, verdict = algorithm.step(state.algorithm, bound)
+    objective = bound.objective
+
+    error = limits.eps * amplification
+    noise = FALL_MARGIN * (error * bound.weight + limits.eps * jnp.abs(objective))
+    broken = verdict.accepted & ~jnp.isfinite(objective)
+    fell = (
+        verdict.accepted & ~state.fresh & (objective < last.objective - noise) & algorithm.monotone
+    )
+    # Any trouble may be the precision's fault, so a safer one gets to try first.
+    coarse = verdict.accepted & (error > limits.max_error)
+    imprecise = jnp.isfinite(limits.max_error) & (coarse | broken | fell)
+    taken = verdict.accepted & ~broken & ~imprecise
+
+    n_iter = last.n_iter + (taken & ~state.fresh)
+    calm = jnp.where(taken, (state.calm + 1) * (verdict.remaining <= limits.tol), state.calm)
+    improved = taken & (objective > state.best)
+    stale = jnp.where(improved, 0, state.stale + 1)
+    stuck = (stale > PATIENCE + n_iter // 4) & algorithm.monotone
+    endings = {
+        Status.IMPRECISE: imprecise,
+        Status.NON_FINITE: broken,
+        Status.DECREASED: fell,
+        Status.CONVERGED: (limits.tol > 0) & ((calm >= CALM_STEPS) | stuck),
+        Status.MAX_ITER: n_iter >= limits.max_iter,
+    }
+    status = jnp.int32(Status.RUNNING.code)
+    for ending, reached in reversed(endings.items()):
+        status = jnp.where(reached, ending.code, status)
+
+    reached = tree_where(taken, (bound.params, objective, bound.value), tuple(last[:3]))
+    outcome = Outcome(*reached, status, n_iter, last.n_passes + 1)
+    best = jnp.where(improved, objective, state.best)
+    moved = State(outcome, inner, jnp.array(False), calm, best, stale)
+    return tree_where(last.status == Status.RUNNING.code, moved, state)

@@ -1,0 +1,70 @@
+"""What is kept and shown while restarts run: their traces, and a progress bar."""
+
+import sys
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxem.engine.loop import Outcome, Status
+from jaxem.engine.stepper import Log
+
+# A fit is long, and gets a bar, after this many seconds.
+BAR_DELAY = 3.0
+
+
+class Traces(NamedTuple):
+    """Every restart's objective at its start and after each step, end to end."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    def of(self, restart: int) -> np.ndarray:
+        """The trace of one restart."""
+        return self.values[self.offsets[restart] : self.offsets[restart + 1]]
+
+
+def _interactive() -> bool:
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
+class Monitor:
+    """A `Report` for the pool. `progress=None` shows a bar on long fits that someone can see."""
+
+    def __init__(self, progress: bool | None) -> None:
+        self._entries: list[tuple[np.ndarray, Log]] = []
+        self._bar: Any = None
+        wanted = _interactive() if progress is None else progress
+        delay = BAR_DELAY if progress is None else 0
+        self._show_from = time.monotonic() + delay if wanted else np.inf
+
+    def __call__(self, restarts: np.ndarray, log: Log, outcomes: Outcome) -> None:
+        self._entries.append((restarts, log))
+        if time.monotonic() >= self._show_from:
+            self._show(outcomes)
+
+    def _show(self, outcomes: Outcome) -> None:
+        if self._bar is None:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(desc="jaxem", unit="restart", leave=False, miniters=0)
+        stopped = ~np.isin(outcomes.status, [Status.RUNNING.code, Status.IMPRECISE.code])
+        best = np.fmax.reduce(outcomes.objective)
+        self._bar.total = len(stopped)
+        self._bar.set_postfix_str(f"{outcomes.n_passes.sum():,} passes, best {best:.2f}", False)
+        self._bar.update(stopped.sum() - self._bar.n)
+
+    def close(self) -> None:
+        """Take the bar down."""
+        self._show_from = np.inf
+        if self._bar is not None:
+            self._bar.close()
+
+    def traces(self, outcomes: Outcome) -> Traces:
+        """The traces. Where an iterate was scored in two precisions, the later score stands."""
+        offsets = np.concatenate([[0], np.cumsum(outcomes.n_iter + 1)])
+        values = np.full(offsets[-1], np.nan)
+        for restarts, log in self._entries:
+            values[offsets[restarts] + log.n_iter] = log.objective
+        values[offsets[1:] - 1] = outcomes.objective
+        return Traces(values, offsets)

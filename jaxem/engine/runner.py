@@ -1,0 +1,155 @@
+"""Restarts taken to their end on one data set, each in the fastest precision that is safe for it."""
+
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.algorithms import Algorithm
+from jaxem.core.chunks import Cost, n_rows, round_up
+from jaxem.core.data import Dataset
+from jaxem.core.model import Model, Params
+from jaxem.core.numerics import Precision
+from jaxem.engine import plan
+from jaxem.engine.feed import Feed, groups, in_parallel
+from jaxem.engine.loop import Limits, Outcome, Status
+from jaxem.engine.pool import Report, run_pool
+from jaxem.engine.stepper import Stepper
+
+# A batch may be this much work without a second thought, to spare a compile for a smaller one.
+FREE_BATCH_SECONDS = 1e-3
+
+
+def not_started(params: Params) -> Outcome:
+    """The outcomes of restarts that are about to start from `params`."""
+    count = n_rows(params)
+    return Outcome(
+        jax.tree.map(lambda leaf: np.array(leaf, np.float64), params),
+        *np.full((2, count), np.nan),
+        *np.zeros((3, count), np.int32),
+    )
+
+
+def _silent(*_: Any) -> None:
+    pass
+
+
+class Runner:
+    """A bound model with its data on the device, planned for about `restarts` restarts."""
+
+    def __init__(
+        self,
+        model: Model,
+        data: Dataset,
+        algorithm: Algorithm,
+        restarts: int,
+        dtype: str | None = None,
+        device: Any = None,
+    ) -> None:
+        self.model, self.data, self.algorithm = model, data, algorithm
+        self.device = device or jax.devices()[0]
+        self.machine = plan.machine_for(self.device)
+        self._probe = [rows.x for _, rows in groups(model, data.sample(model.seed_size))]
+        self._param_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.blank()))
+        self.ladder = plan.choose_ladder(self.machine, self.cost, len(data), restarts, dtype)
+        first = self.ladder[0].precision
+        self._planned = restarts
+        lanes = self._lanes(first, restarts)
+        self.feed = Feed(model, data, self.machine, lanes, first.anchored, self.device)
+
+    def cost(self, anchored: bool) -> Cost:
+        """What the average row costs."""
+        costs = [self.model.cost(x, anchored) for x in self._probe]
+        return Cost(*np.average(costs, axis=0, weights=[n_rows(x) for x in self._probe]))
+
+    def seconds(self, precision: Precision, lanes: int) -> float:
+        """The time for one worker to take a batch through all rows."""
+        itemsize = np.dtype(precision.dtype).itemsize
+        return self.machine.seconds(self.cost(precision.anchored), lanes, itemsize) * len(self.data)
+
+    def _lanes(self, precision: Precision, count: int) -> int:
+        def choose(count: int) -> int:
+            cost = self.cost(precision.anchored)
+            return plan.choose_lanes(self.machine, cost, count, self._param_bytes)
+
+        usual = choose(self._planned)
+        if count >= usual or self.seconds(precision, usual) < FREE_BATCH_SECONDS:
+            return usual
+        return min(usual, choose(round_up(count)))
+
+    def _run_rung(
+        self,
+        rung: plan.Rung,
+        outcomes: Outcome,
+        queue: np.ndarray,
+        tol: float,
+        max_iter: int,
+        report: Report,
+    ) -> None:
+        precision = rung.precision
+        limits = Limits(*map(np.asarray, (float(tol), max_iter, precision.eps, rung.max_error)))
+        stepper = Stepper(self.model, self.algorithm, self.feed, precision, limits)
+        lanes = self._lanes(precision, len(queue))
+        seconds = self.seconds(precision, lanes) / lanes / len(self.feed.shares)
+        # Data too small to share out leave the other workers free to take restarts of their own.
+        pools = (
+            max(1, min(self.machine.workers, len(queue) // (2 * lanes))) if self.feed.small else 1
+        )
+        interrupted = threading.Event()
+
+        def report_unless_interrupted(*news: Any) -> None:
+            if interrupted.is_set():
+                raise KeyboardInterrupt
+            report(*news)
+
+        def work(pool: int) -> None:
+            share = np.array_split(queue, pools)[pool]
+            run_pool(stepper, outcomes, share, lanes, seconds, report_unless_interrupted)
+
+        try:
+            in_parallel(work, pools)
+        finally:
+            interrupted.set()
+
+    def run(
+        self,
+        outcomes: Outcome,
+        queue: np.ndarray,
+        tol: float,
+        max_iter: int,
+        report: Report = _silent,
+        finish: bool = True,
+    ) -> None:
+        """Take the restarts in `queue` on, in place, until they stop or have had `max_iter` steps.
+
+        With `finish`, float32 only brings a restart near its maximum, and every score is float64's.
+        """
+        coarse = np.zeros(len(outcomes.status), bool)
+        for rung, following in zip(self.ladder, [*self.ladder[1:], None], strict=True):
+            if len(queue) == 0:
+                break
+            self._run_rung(rung, outcomes, queue, tol, max_iter, report)
+            coarse[queue] = rung.precision.dtype != "float64"
+            onward = outcomes.status[queue] == Status.IMPRECISE.code
+            if finish and following and following.precision.dtype != rung.precision.dtype:
+                onward |= outcomes.status[queue] == Status.CONVERGED.code
+            queue = queue[onward]
+        if finish and coarse.any():
+            exact = self.evaluate(jax.tree.map(lambda leaf: leaf[coarse], outcomes.params))
+            outcomes.objective[coarse] = exact.objective
+            outcomes.log_likelihood[coarse] = exact.log_likelihood
+            outcomes.n_passes[coarse] += exact.n_passes
+
+    def evaluate(self, params: Params) -> Outcome:
+        """The objective at each of a batch of parameters, in float64."""
+        outcomes = not_started(params)
+        queue = np.arange(n_rows(params))
+        forms = sorted({rung.precision.anchored for rung in self.ladder})
+        for anchored in forms:
+            error = np.inf if anchored else plan.MAX_ERROR["float64"]
+            if len(queue):
+                rung = plan.Rung(Precision("float64", anchored), error)
+                self._run_rung(rung, outcomes, queue, 0.0, 0, _silent)
+            queue = queue[outcomes.status[queue] == Status.IMPRECISE.code]
+        return outcomes

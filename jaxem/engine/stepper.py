@@ -1,0 +1,186 @@
+"""Steps for a batch of restarts: in one compiled loop, or with each pass made from the host."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxem.algorithms import Algorithm
+from jaxem.core import bound as bounds
+from jaxem.core.chunks import Block
+from jaxem.core.model import Model, Params
+from jaxem.core.numerics import Precision, tree_where
+from jaxem.engine.feed import Feed, in_parallel
+from jaxem.engine.loop import Limits, State, Status, advance, begin
+
+# The most steps between two visits to the host.
+MAX_SEGMENT = 256
+
+_jit = functools.partial(jax.jit, static_argnames=["precision"])
+
+
+class Log(NamedTuple):
+    """`[steps, restarts]`: the iterate that each restart had reached, and its objective."""
+
+    n_iter: Any
+    objective: Any
+
+
+def _admit(algorithm: Algorithm, state: State) -> State:
+    """Start the algorithm afresh for a restart that has just joined the batch."""
+    return tree_where(state.fresh, begin(algorithm, state.outcome), state)
+
+
+def _running(status: Any) -> Any:
+    return (status == Status.RUNNING.code).sum()
+
+
+def step(
+    model: Model,
+    algorithm: Algorithm,
+    state: State,
+    blocks: list[Block],
+    limits: Limits,
+    precision: Precision,
+) -> State:
+    """One E step and one step of the algorithm, for one restart."""
+    bound = bounds.expect(model, state.algorithm.proposal, blocks, precision)
+    return advance(algorithm, state, bound, bound.model.amplification(bound.params), limits)
+
+
+@_jit
+def _segment(
+    model: Model,
+    algorithm: Algorithm,
+    state: State,
+    blocks: list[Block],
+    limits: Limits,
+    steps: Array,
+    keep: Array,
+    precision: Precision,
+) -> tuple[State, Log, Array]:
+    def body(carry: tuple[State, Log, Array]) -> tuple[State, Log, Array]:
+        state, log, i = carry
+        state = jax.vmap(lambda s: step(model, algorithm, s, blocks, limits, precision))(state)
+        entry = Log(state.outcome.n_iter, state.outcome.objective)
+        return state, jax.tree.map(lambda rows, row: rows.at[i].set(row), log, entry), i + 1
+
+    state = jax.vmap(functools.partial(_admit, algorithm))(state)
+    shape = (MAX_SEGMENT, len(state.fresh))
+    first = state, Log(jnp.zeros(shape, jnp.int32), jnp.zeros(shape)), jnp.zeros_like(steps)
+    return jax.lax.while_loop(
+        lambda c: (c[2] < steps) & (_running(c[0].outcome.status) > keep), body, first
+    )
+
+
+class _Query(NamedTuple):
+    """What a pass needs of each restart."""
+
+    params: Params
+    eta: Any
+    rounded: Any
+    amplification: Any
+
+
+def _query(model: Model, params: Params, precision: Precision) -> _Query:
+    local = bounds.in_form(model, params, precision)
+    eta = local.natural(params)
+    return _Query(params, eta, bounds.rounded(eta, precision), local.amplification(params))
+
+
+@_jit
+def _open(
+    model: Model, algorithm: Algorithm, state: State, precision: Precision
+) -> tuple[State, _Query]:
+    state = jax.vmap(functools.partial(_admit, algorithm))(state)
+    return state, jax.vmap(lambda p: _query(model, p, precision))(state.algorithm.proposal)
+
+
+@functools.partial(jax.jit, static_argnames="with_stats")
+def _no_sums(eta: Any, with_stats: bool) -> bounds.Sums:
+    return jax.vmap(lambda eta: bounds.no_sums(eta, with_stats))(eta)
+
+
+@functools.partial(_jit, donate_argnames="sums")
+def _sweep(
+    model: Model, query: _Query, block: Block, sums: bounds.Sums, precision: Precision
+) -> bounds.Sums:
+    def one(query: _Query, sums: bounds.Sums) -> bounds.Sums:
+        local = bounds.in_form(model, query.params, precision)
+        return bounds.sweep(local, query.rounded, block, sums)
+
+    return jax.vmap(one)(query, sums)
+
+
+@_jit
+def _close(
+    model: Model,
+    algorithm: Algorithm,
+    state: State,
+    query: _Query,
+    shares: list[bounds.Sums],
+    limits: Limits,
+    precision: Precision,
+) -> State:
+    def one(state: State, query: _Query, shares: list[bounds.Sums]) -> State:
+        local = bounds.in_form(model, query.params, precision)
+        sums = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
+        bound = bounds.make_bound(local, query.params, query.eta, sums, precision)
+        return advance(algorithm, state, bound, query.amplification, limits)
+
+    return jax.vmap(one)(state, query, shares)
+
+
+class Stepper(NamedTuple):
+    """Takes batches of restarts forward, in one precision."""
+
+    model: Model
+    algorithm: Algorithm
+    feed: Feed
+    precision: Precision
+    limits: Limits
+
+    def segment(self, state: State, steps: int, keep: int) -> tuple[State, Log]:
+        """Up to `steps` steps, while more than `keep` restarts are running. NumPy in and out."""
+        if not self.feed.small:
+            return self._from_host(state, steps, keep)
+        state, log, taken = jax.device_get(
+            _segment(
+                self.model,
+                self.algorithm,
+                state,
+                self.feed.shares[0],
+                self.limits,
+                np.int32(steps),
+                np.int32(keep),
+                self.precision,
+            )
+        )
+        return state, Log(log.n_iter[:taken], log.objective[:taken])
+
+    def _pass(self, query: _Query, with_stats: bool) -> list[bounds.Sums]:
+        """Each worker's sums over its share of the rows."""
+
+        def share(worker: int) -> bounds.Sums:
+            sums = _no_sums(query.eta, with_stats)
+            for block in self.feed.shares[worker]:
+                sums = _sweep(self.model, query, block, sums, self.precision)
+                sums.value.block_until_ready()
+            return sums
+
+        return in_parallel(share, len(self.feed.shares))
+
+    def _from_host(self, state: State, steps: int, keep: int) -> tuple[State, Log]:
+        model, limits = jax.device_put((self.model, self.limits), self.feed.device)
+        this, entries = self._replace(model=model), []
+        state = jax.device_put(state, self.feed.device)
+        while len(entries) < steps and _running(np.asarray(state.outcome.status)) > keep:
+            state, query = _open(model, self.algorithm, state, self.precision)
+            shares = this._pass(query, with_stats=bool(self.limits.max_iter > 0))
+            state = _close(model, self.algorithm, state, query, shares, limits, self.precision)
+            entries.append((state.outcome.n_iter, state.outcome.objective))
+        state, entries = jax.device_get((state, entries))
+        return state, Log(*map(np.stack, zip(*entries, strict=True)))

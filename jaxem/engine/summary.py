@@ -1,0 +1,105 @@
+"""A fit in words."""
+
+import textwrap
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxem.core import text
+from jaxem.engine.loop import Status
+from jaxem.engine.runner import Runner
+
+if TYPE_CHECKING:
+    from jaxem.engine.results import Fit
+
+# Restarts whose scores are this close are counted as reaching the same value.
+SAME_SCORE = 0.01
+WIDTH = 100
+
+
+class Facts(NamedTuple):
+    """What a fit remembers of its data and settings, without the rows."""
+
+    rows: int
+    weight: float
+    row_weight: float
+    width: int
+    columns: tuple[str, ...] | None
+    data_notes: list[str]
+    algorithm: str
+    device: str
+    tol: float
+
+    @classmethod
+    def of(cls, runner: Runner, tol: float) -> Self:
+        """The facts of a run."""
+        data = runner.data
+        width = sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(data.x))
+        return cls(
+            len(data),
+            data.total_weight,
+            data.row_weight,
+            width,
+            data.columns,
+            runner.model.data_notes(data),
+            runner.algorithm.name,
+            runner.device.device_kind,
+            tol,
+        )
+
+
+def of_restarts(scores: np.ndarray, statuses: np.ndarray) -> str:
+    """One line: how many restarts there were, and how they ended."""
+    if len(scores) == 1:
+        return "1 restart"
+    hits = int((scores >= scores.max() - SAME_SCORE).sum())
+    endings = zip(*np.unique(statuses, return_counts=True), strict=True)
+    ended = ", ".join(f"{count:,} {status}" for status, count in endings)
+    return f"{len(scores):,} restarts ({ended}); {hits:,} reached the best value"
+
+
+def notes(fit: "Fit") -> list[str]:
+    """Whatever a user should know before relying on a fit."""
+    restarts, facts = fit.restarts, fit.restarts.facts
+    found = []
+    if fit.status == Status.MAX_ITER and facts.tol > 0:
+        found.append(f"Not converged after {text.counted(fit.n_iter, 'step')}; raise max_iter.")
+    if fit.status == Status.NON_FINITE:
+        found.append("The objective became NaN or infinite; these are the last finite parameters.")
+    if fallen := int((restarts.status == Status.DECREASED).sum()):
+        found.append(
+            f"The objective decreased in {text.counted(fallen, 'restart')}, which EM cannot do: "
+            "the M step does not maximise the bound."
+        )
+    if fit.collapsed:
+        causes = [f"component {j} ({cause})" for j, cause in fit.collapsed.items()]
+        found.append(
+            f"Collapsed: {text.listing(causes)}. That inflates the log-likelihood, so restarts "
+            "were ranked without the gain. Fewer components or a prior avoid it."
+        )
+    own = restarts.bound_model.notes(fit.working_params, facts.weight / facts.row_weight)
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(fit.params)):
+        own.append("Some parameters overflow float64 in these units; scores and labels do not.")
+    return found + own + facts.data_notes
+
+
+def of_fit(fit: "Fit") -> str:
+    """The summary that `print(fit)` shows."""
+    restarts, facts = fit.restarts, fit.restarts.facts
+    weight = f" (total weight {facts.weight:,.6g})" * (facts.weight != facts.rows)
+    prior = f", objective {fit.objective:.3f}" * (abs(fit.objective - fit.log_likelihood) > 0)
+    ending = "converged" if fit.converged else f"stopped ({fit.status})"
+    names = list(facts.columns or (f"x{j}" for j in range(facts.width)))
+    lines = [
+        f"{fit.model.name} on {text.counted(facts.rows, 'row')}{weight} x "
+        f"{text.counted(facts.width, 'column')}",
+        restarts.bound_model.headline(fit)
+        or f"log-likelihood {fit.log_likelihood:.3f}{prior}, BIC {fit.bic:.2f}, AIC {fit.aic:.2f}, "
+        f"{text.counted(fit.n_params, 'parameter')}",
+        f"{facts.algorithm} {ending} after {text.counted(fit.n_iter, 'step')} on {facts.device}",
+        repr(restarts),
+        restarts.bound_model.describe(fit.params, names),
+        *(textwrap.fill(f"Note: {note}", WIDTH, subsequent_indent="  ") for note in fit.notes),
+    ]
+    return "\n".join(filter(None, lines))

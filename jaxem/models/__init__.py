@@ -1,0 +1,5 @@
+"""Latent-variable models. They know nothing of algorithms or of the engine."""
+
+from jaxem.models.mixture import GaussianMixture, Mixture, MixtureParams
+
+__all__ = ["GaussianMixture", "Mixture", "MixtureParams"]

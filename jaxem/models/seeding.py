@@ -1,0 +1,129 @@
+"""Random partitions of a sample of points, from which models take their starts.
+
+Every strategy is one program with other numbers in it, so restarts of all kinds vmap together.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxem.core import linalg
+from jaxem.core.numerics import safe_divide
+
+Points = Float[Array, "d n"]
+
+# k-means starts alone keep reaching the same optimum, which is often not the best.
+STRATEGIES = ("kmeans++", "whitened", "rows", "random")
+KMEANS, WHITENED, ROWS, RANDOM = range(4)
+
+LLOYD_STEPS = 8
+# Whitening more columns than this costs more than the fit gains.
+MAX_WHITENED = 256
+# What a row outside every random subset still gives to each component, against a row inside.
+BACKGROUND = 1e-4
+
+
+def squared_distances(centers: Float[Array, "k d"], points: Points) -> Float[Array, "k n"]:
+    """By one product. Accurate enough for seeding in float64, on standardised points."""
+    norms = (centers**2).sum(axis=1)[:, None] + (points**2).sum(axis=0)
+    return jnp.maximum(norms - 2 * centers @ points, 0)
+
+
+def _draw(mass: Float[Array, " n"], uniform: Array) -> Array:
+    """Indices with probability proportional to `mass`."""
+    cumulative = jnp.cumsum(mass)
+    return (cumulative[:-1] < (1 - uniform[..., None]) * cumulative[-1]).sum(axis=-1)
+
+
+def n_trials(k: int) -> int:
+    """How many candidates greedy k-means++ tries for each centre."""
+    return 2 + int(math.log(k))
+
+
+def plus_plus(
+    uniform: Float[Array, "k trials"],
+    points: Points,
+    weights: Float[Array, " n"],
+    given: Float[Array, "k d"],
+    greedy: Array | bool = True,
+) -> Float[Array, "k d"]:
+    """Centres for the rows of `given` that have a NaN: greedy k-means++, or else distinct rows."""
+    known = ~jnp.isnan(given).any(axis=1)
+    to_given = squared_distances(jnp.nan_to_num(given), points)
+    nearest = jnp.where(known[:, None], to_given, jnp.inf).min(axis=0)
+
+    def add(nearest: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        uniform, known, center = step
+        reach = jnp.where(greedy & jnp.isfinite(nearest), nearest, nearest > 0)
+        candidates = points[:, _draw(weights * reach, uniform)].T
+        # Direct differences, so that groups far from the origin are still told apart.
+        after = jnp.minimum(nearest, ((points - candidates[..., None]) ** 2).sum(axis=1))
+        best = jnp.where(greedy & jnp.isfinite(nearest[0]), (after @ weights).argmin(), 0)
+        return jnp.where(known, nearest, after[best]), jnp.where(known, center, candidates[best])
+
+    return jax.lax.scan(add, nearest, (uniform, known, given))[1]
+
+
+def _whitener(points: Points, weights: Array) -> Float[Array, "d d"]:
+    share = weights / weights.sum()
+    centred = points - (points @ share)[:, None]
+    covariance = (centred * share) @ centred.T
+    ridge = jnp.sqrt(jnp.finfo(points.dtype).eps) * (1 + linalg.diagonal(covariance))
+    return linalg.cholesky(covariance + jnp.diag(ridge))[1]
+
+
+def partition(
+    key: PRNGKeyArray,
+    points: Points,
+    weights: Float[Array, " n"],
+    strategy: Array,
+    active: Bool[Array, " k"],
+    given: Float[Array, "k d"] | None = None,
+    labels: Int[Array, " n"] | None = None,
+) -> Float[Array, "k n"]:
+    """The weight that each point gives to each active component.
+
+    Given centres (NaN where there is none) stay put, and labelled points keep their class.
+    """
+    k, (d, n) = len(active), points.shape
+    classes = jnp.arange(k)[:, None]
+    given = jnp.full((k, d), jnp.nan, points.dtype) if given is None else given
+    if d <= MAX_WHITENED:
+        metric = jnp.where(strategy == WHITENED, _whitener(points, weights), jnp.eye(d))
+        points, given = metric @ points, given @ metric.T
+    pinned = ~jnp.isnan(given).any(axis=1, keepdims=True)
+    # Random subsets ignore centres, so where some are given the others are random rows.
+    strategy = jnp.where((strategy == RANDOM) & pinned.any(), ROWS, strategy)
+
+    def means(member: Array, otherwise: Array) -> Array:
+        shares = member * weights
+        centers = safe_divide(shares @ points.T, shares.sum(axis=1, keepdims=True), otherwise)
+        return jnp.where(pinned, given, centers)
+
+    def labelled(member: Array) -> Array:
+        return member if labels is None else jnp.where(labels >= 0, labels == classes, member)
+
+    def lloyd(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        centers, _ = carry
+        distances = jnp.where(active[:, None], squared_distances(centers, points), jnp.inf)
+        member = labelled(distances == distances.min(axis=0))
+        return jnp.where(strategy < ROWS, means(member, centers), centers), member
+
+    trials = n_trials(k)
+    uniform = jax.random.uniform(key, (k * trials + n + 1,), points.dtype)
+    anchors = given if labels is None else means(labels == classes, given)
+    picks = uniform[: k * trials].reshape(k, trials)
+    centers = plus_plus(picks, points, weights, anchors, strategy < ROWS)
+    _, member = jax.lax.fori_loop(0, LLOYD_STEPS, lloyd, (centers, jnp.zeros((k, n), bool)))
+
+    # Responsibilities that are random over all rows average out, and start at a saddle. Random
+    # subsets, of any size from barely enough rows to a k-th of them, do not.
+    most = (weights > 0).sum() / active.sum()
+    size = most * jnp.minimum(1, 2 * (d + 1) / most) ** uniform[-1]
+    ticket = uniform[k * trials : -1] * active.sum()
+    drawn = (ticket.astype(int) == jnp.cumsum(active)[:, None] - 1) & (ticket % 1 < size / most)
+    subsets = labelled(drawn + BACKGROUND * size / most) * active[:, None]
+    subsets *= most / size
+    return weights * jnp.where(strategy == RANDOM, subsets, member / member.sum(axis=0))

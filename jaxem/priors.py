@@ -1,0 +1,5 @@
+"""Conjugate priors."""
+
+from jaxem.core.priors import Dirichlet, NormalInverseWishart
+
+__all__ = ["Dirichlet", "NormalInverseWishart"]
