@@ -40,7 +40,8 @@ def fitted(name):
 
 
 def objective(model, params, x):
-    return jaxem.log_likelihood(model, params, x) + jax.jit(type(model).log_prior)(model, params)
+    prior = jax.jit(type(model).log_prior)(model, params)
+    return float(jaxem.log_likelihood(model, params, x) + prior)
 
 
 @jax.jit
@@ -55,7 +56,8 @@ def moved(model, params, free):
 
 def test_bound_is_tight_after_e_step(name):
     model, x, params, q = at_start(name)
-    assert jaxem.elbo(model, params, q, x) == pytest.approx(objective(model, params, x), rel=1e-10)
+    bound = float(jaxem.elbo(model, params, q, x))
+    assert bound == pytest.approx(objective(model, params, x), rel=1e-10)
 
 
 def test_bound_is_below_objective_elsewhere(name):
@@ -86,7 +88,7 @@ def test_statistics_add_over_chunks(name):
     model, x, params, q = at_start(name)
     half = CASES[name].n // 2
     a, b = (jaxem.e_step(model, params, x[part]) for part in (slice(half), slice(half, None)))
-    assert a.value + b.value == pytest.approx(q.value, rel=1e-11)
+    assert float(a.value + b.value) == pytest.approx(float(q.value), rel=1e-11)
     for u, v, total in zip(*(jax.tree.leaves(part.stats) for part in (a, b, q)), strict=True):
         np.testing.assert_allclose(u + v, total, rtol=1e-9, atol=1e-9)
 
@@ -100,7 +102,7 @@ def test_objective_never_falls(name):
 
 def test_scores_belong_to_the_returned_parameters(name):
     case, fit = CASES[name], fitted(name)
-    assert jaxem.log_likelihood(case.model, fit.params, case.x) == pytest.approx(
+    assert float(jaxem.log_likelihood(case.model, fit.params, case.x)) == pytest.approx(
         fit.log_likelihood, rel=1e-9
     )
     assert objective(case.model, fit.params, case.x) == pytest.approx(fit.objective, rel=1e-9)

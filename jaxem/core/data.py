@@ -90,7 +90,7 @@ class Dataset:
             yield start, self.take(slice(start, start + size))
 
     def sample(self, size: int) -> Rows:
-        """About `size` rows that stand for all, with the same total weight. Always the same ones."""
+        """About `size` rows, always the same, that stand for all and have their total weight."""
         if len(self) <= size:
             return self.take(slice(None))
         rng = np.random.default_rng(0)

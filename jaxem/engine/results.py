@@ -206,7 +206,7 @@ class Fit:
         return self._scorer("predict", self._scorer.read(x))
 
     def impute(self, x: Any, seed: Any = None) -> np.ndarray:
-        """A copy of `x` with each NaN replaced by its conditional mean, or by a draw given a seed."""
+        """A copy of `x` with each NaN replaced by its conditional mean, or with a seed a draw."""
         data = self._scorer.read(x)
         filled = self._scorer("impute", data, None if seed is None else seed_words(seed))
         for start, rows in data.scan():

@@ -1,4 +1,4 @@
-"""Restarts taken to their end on one data set, each in the fastest precision that is safe for it."""
+"""Restarts taken to their end on one data set, each in the fastest precision that is safe."""
 
 import threading
 from typing import Any

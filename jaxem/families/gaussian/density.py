@@ -110,7 +110,7 @@ class GaussianDensity(Family):
         return GaussianParams(means, form.covariances(spread))
 
     def _move_to(self, held: Array, means: Array, params: GaussianParams) -> Array:
-        """The cheapest move of `means` onto the held coordinates: the others follow by regression."""
+        """The cheapest move of `means` onto the held coordinates; the rest follow by regression."""
         layout, mask = self.form.layout, ~jnp.isnan(held)
         spread = self.form.spread(params.covariances)
         block = spread * layout.outer(mask, mask) + layout.from_diagonal(1.0 * ~mask)
