@@ -1,36 +1,56 @@
 """Expectation-maximisation in JAX: all restarts at once, right by default."""
 
-from jaxem import constraints, families, priors
-from jaxem.algorithms import EM, Algorithm, GradientEM
-from jaxem.core.model import Model
-from jaxem.engine.fit import fit
-from jaxem.engine.loop import Status
-from jaxem.engine.pure import Run, e_step, elbo, log_likelihood, m_step, run
-from jaxem.engine.results import Fit, FitWarning, Restarts
-from jaxem.models import GaussianMixture, Mixture, MixtureParams
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "EM",
-    "Algorithm",
-    "Fit",
-    "FitWarning",
-    "GaussianMixture",
-    "GradientEM",
-    "Mixture",
-    "MixtureParams",
-    "Model",
-    "Restarts",
-    "Run",
-    "Status",
-    "constraints",
-    "e_step",
-    "elbo",
-    "families",
-    "fit",
-    "log_likelihood",
-    "m_step",
-    "priors",
-    "run",
-]
+# Names are imported on first use, so that `jaxem --help` does not wait for JAX.
+# To export a name, add it to `_EXPORTS`, and to the imports below it for type checkers.
+_EXPORTS = {
+    "jaxem": ["constraints", "families", "priors"],
+    "jaxem.algorithms": ["EM", "Algorithm", "GradientEM"],
+    "jaxem.core.model": ["Model"],
+    "jaxem.engine.fit": ["fit"],
+    "jaxem.engine.loop": ["Status"],
+    "jaxem.engine.pure": ["Run", "e_step", "elbo", "log_likelihood", "m_step", "run"],
+    "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
+    "jaxem.models": ["GaussianMixture", "Mixture", "MixtureParams"],
+}
+
+if TYPE_CHECKING:
+    from jaxem import constraints as constraints
+    from jaxem import families as families
+    from jaxem import priors as priors
+    from jaxem.algorithms import EM as EM
+    from jaxem.algorithms import Algorithm as Algorithm
+    from jaxem.algorithms import GradientEM as GradientEM
+    from jaxem.core.model import Model as Model
+    from jaxem.engine.fit import fit as fit
+    from jaxem.engine.loop import Status as Status
+    from jaxem.engine.pure import Run as Run
+    from jaxem.engine.pure import e_step as e_step
+    from jaxem.engine.pure import elbo as elbo
+    from jaxem.engine.pure import log_likelihood as log_likelihood
+    from jaxem.engine.pure import m_step as m_step
+    from jaxem.engine.pure import run as run
+    from jaxem.engine.results import Fit as Fit
+    from jaxem.engine.results import FitWarning as FitWarning
+    from jaxem.engine.results import Restarts as Restarts
+    from jaxem.models import GaussianMixture as GaussianMixture
+    from jaxem.models import Mixture as Mixture
+    from jaxem.models import MixtureParams as MixtureParams
+else:
+    _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jaxem' has no attribute {name!r}")
+        if _HOMES[name] == __name__:
+            return importlib.import_module(f"{__name__}.{name}")
+        globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
