@@ -61,6 +61,8 @@ class Model(Module):
 
     strategies: ClassVar[tuple[str, ...]] = ("random",)
     """The names of the ways to start. Restart i takes strategy i modulo their number."""
+    default_strategies: ClassVar[int | None] = None
+    """How many of the first strategies are used unless `init` names one; all if None."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
 
@@ -146,6 +148,14 @@ class Model(Module):
     def to_working_units(self, params: Params) -> Params:
         """The inverse of `to_data_units`."""
         return params
+
+    def to_data_score(self, value: Any) -> Any:
+        """An objective as the user sees it, where it depends on the working units."""
+        return value
+
+    def nat(self, value: Any, weight: Any) -> Any:
+        """How much of the objective counts as one nat, where rows of this weight total `value`."""
+        return 1.0
 
     # The data. All of this runs on the host, with rows on the first axis.
 

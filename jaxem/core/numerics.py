@@ -75,6 +75,17 @@ def tree_where(condition: Array, a: PyTree, b: PyTree) -> PyTree:
     return jax.tree.map(lambda u, v: jnp.where(condition, u, v), a, b)
 
 
+@jax.custom_batching.custom_vmap
+def in_any_batch(flag: Array) -> Array:
+    """`flag`, or under vmap whether it holds anywhere, so that a `cond` on it stays a branch."""
+    return flag
+
+
+@in_any_batch.def_vmap
+def _reduce_batch(_size: int, _batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return in_any_batch(flag.any()), False
+
+
 def tree_take(tree: PyTree, index: Any) -> PyTree:
     """Index the first axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

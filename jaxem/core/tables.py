@@ -78,6 +78,8 @@ def _read_array(x: Any) -> Dataset:
 
 def read_table(x: Any) -> Dataset:
     """Rows by columns of numbers. An array of numbers is not copied, and may be traced."""
+    if isinstance(x, Dataset):
+        return x
     if isinstance(x, jax.Array) and x.ndim in (1, 2) and x.size and x.dtype.kind != "c":
         return Dataset(x.reshape(len(x), -1))
     is_frame = hasattr(x, "columns") or hasattr(x, "to_frame")

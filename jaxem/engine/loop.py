@@ -120,6 +120,7 @@ def advance(
         inner, verdict = algorithm.step(state.algorithm, bound)
     objective = bound.objective
 
+    nat = bound.model.nat(bound.value, bound.weight)
     error = limits.eps * amplification
     noise = FALL_MARGIN * (error * bound.weight + limits.eps * jnp.abs(objective))
     broken = verdict.accepted & ~jnp.isfinite(objective)
@@ -127,12 +128,13 @@ def advance(
         verdict.accepted & ~state.fresh & (objective < last.objective - noise) & algorithm.monotone
     )
     # Any trouble may be the precision's fault, so a safer one gets to try first.
-    coarse = verdict.accepted & (error > limits.max_error)
+    coarse = verdict.accepted & (error > limits.max_error * nat)
     imprecise = jnp.isfinite(limits.max_error) & (coarse | broken | fell)
     taken = verdict.accepted & ~broken & ~imprecise
 
     n_iter = last.n_iter + (taken & ~state.fresh)
-    calm = jnp.where(taken, (state.calm + 1) * (verdict.remaining <= limits.tol), state.calm)
+    near = verdict.remaining <= limits.tol * nat
+    calm = jnp.where(taken, (state.calm + 1) * near, state.calm)
     improved = taken & (objective > state.best)
     stale = jnp.where(improved, 0, state.stale + 1)
     stuck = (stale > PATIENCE + n_iter // 4) & algorithm.monotone

@@ -18,7 +18,7 @@ from jaxem.core import bound as bounds
 from jaxem.core.bound import Bound
 from jaxem.core.chunks import Block, Rows, chunk, n_rows
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import Precision, exact_products
+from jaxem.core.numerics import Precision, exact_products, in_any_batch
 from jaxem.engine import loop, plan
 from jaxem.engine.feed import groups
 from jaxem.engine.stepper import step
@@ -33,17 +33,6 @@ def _precision() -> Precision:
 
 def _floats(params: Params) -> Params:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, float), params)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_batch(flag: Array) -> Array:
-    """`flag`, or under vmap whether it holds anywhere, so that a `cond` on it stays a branch."""
-    return flag
-
-
-@_in_any_batch.def_vmap
-def _reduce_batch(_size: int, _batched: list[bool], flag: Array) -> tuple[Array, bool]:
-    return _in_any_batch(flag.any()), False
 
 
 def _block(model: Model, rows: Rows) -> Block:
@@ -62,7 +51,7 @@ def _on_device(function: Callable, model: Model, rows: Rows, arguments: tuple) -
     if model.with_gaps(rows.x) is None:
         return apply(rows.x)
     flags = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(rows.x)]
-    gappy = _in_any_batch(jnp.stack(flags).any())
+    gappy = in_any_batch(jnp.stack(flags).any())
     return jax.lax.cond(gappy, lambda: apply(model.with_gaps(rows.x)), lambda: apply(rows.x))
 
 

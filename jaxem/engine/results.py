@@ -78,7 +78,8 @@ class Restarts:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        return summary.of_restarts(self.score, self.status)
+        nat = self.bound_model.nat(self.score.max(), self.facts.weight)
+        return summary.of_restarts(self.score, self.status, nat)
 
     def in_data_units(self, params: Params) -> Params:
         """Working parameters as users see them, with the fixed values exactly as given."""
@@ -97,14 +98,17 @@ class Restarts:
         sound = ~np.isin(self.status, [Status.DECREASED, Status.NON_FINITE])
         return self[int(np.where(sound | ~sound.any(), self.score, -np.inf).argmax())]
 
-    log_likelihood = property(lambda self: self.outcomes.log_likelihood)
-    objective = property(lambda self: self.outcomes.objective)
+    def _shown(self, value: np.ndarray) -> np.ndarray:
+        return self.bound_model.to_data_score(value)
+
+    log_likelihood = property(lambda self: self._shown(self.outcomes.log_likelihood))
+    objective = property(lambda self: self._shown(self.outcomes.objective))
     n_iter = property(lambda self: self.outcomes.n_iter)
     n_passes = property(lambda self: self.outcomes.n_passes)
     status = property(lambda self: np.array(list(Status))[self.outcomes.status])
     converged = property(lambda self: self.outcomes.status == Status.CONVERGED.code)
     collapsed = property(lambda self: self.causes != "", doc="`[restarts, k]` booleans.")
-    trace = property(lambda self: [self.traces.of(i) for i in range(len(self))])
+    trace = property(lambda self: [fit.trace for fit in self])
 
 
 def _own(name: str, convert: Any, doc: str) -> Any:
@@ -159,7 +163,7 @@ class Fit:
     @property
     def trace(self) -> np.ndarray:
         """The objective at the start and after each of the `n_iter` steps."""
-        return self.restarts.traces.of(self.index)
+        return self.restarts._shown(self.restarts.traces.of(self.index))
 
     @property
     def collapsed(self) -> dict[int, str]:

@@ -76,7 +76,7 @@ class Starts(NamedTuple):
     @classmethod
     def read(cls, model: Model, init: Any, seed: Any) -> "Starts":
         """Check the options against the bound model."""
-        strategies, given = np.arange(len(model.strategies)), None
+        strategies, given = np.arange(len(model.strategies[: model.default_strategies])), None
         if isinstance(init, str):
             checks.one_of("init", init, model.strategies)
             strategies = np.array([model.strategies.index(init)])

@@ -49,11 +49,11 @@ class Facts(NamedTuple):
         )
 
 
-def of_restarts(scores: np.ndarray, statuses: np.ndarray) -> str:
+def of_restarts(scores: np.ndarray, statuses: np.ndarray, nat: float) -> str:
     """One line: how many restarts there were, and how they ended."""
     if len(scores) == 1:
         return "1 restart"
-    hits = int((scores >= scores.max() - SAME_SCORE).sum())
+    hits = int((scores >= scores.max() - SAME_SCORE * nat).sum())
     endings = zip(*np.unique(statuses, return_counts=True), strict=True)
     ended = ", ".join(f"{count:,} {status}" for status, count in endings)
     return f"{len(scores):,} restarts ({ended}); {hits:,} reached the best value"
