@@ -15,7 +15,7 @@ _EXPORTS = {
     "jaxem.engine.loop": ["Status"],
     "jaxem.engine.pure": ["Run", "e_step", "elbo", "log_likelihood", "m_step", "run"],
     "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
-    "jaxem.models": ["GaussianMixture", "Mixture", "MixtureParams"],
+    "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
 }
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from jaxem.engine.results import FitWarning as FitWarning
     from jaxem.engine.results import Restarts as Restarts
     from jaxem.models import GaussianMixture as GaussianMixture
+    from jaxem.models import KMeans as KMeans
+    from jaxem.models import KMeansParams as KMeansParams
     from jaxem.models import Mixture as Mixture
     from jaxem.models import MixtureParams as MixtureParams
 else:
