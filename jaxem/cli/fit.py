@@ -1,23 +1,97 @@
 """Fit a model to a file, and print a summary."""
 
 import argparse
+import re
+import warnings
+from typing import TYPE_CHECKING, Any
 
 import jaxem
+from jaxem.cli import cache, models, options
+from jaxem.cli.options import ReadOptions, at_least
+
+if TYPE_CHECKING:
+    from jaxem.cli.counts import Counts
+    from jaxem.cli.table import Table
+
+EXAMPLES = """\
+examples:
+  jaxem fit penguins.csv -k 3
+  jaxem fit survey.tsv -k 4 --columns age:income --weights n --covariance diag --json
+  jaxem fit vectors.npy -k 100 --model kmeans
+  jaxem fit counts.npz -k 20 --model lda --vocabulary words.txt
+"""
+FIT_OPTIONS = ("restarts", "seed", "max_iter", "tol")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
-    parser.add_argument("file", metavar="FILE", help="a CSV file")
-    parser.add_argument("-k", type=int, required=True, help="the number of components")
+    parser.usage = "%(prog)s FILE -k K [options]"
+    parser.epilog = EXAMPLES
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="CSV, TSV or other delimited text, Parquet, .npy, or - for text on standard input; "
+        "for topic models, also SciPy .npz or Matrix Market .mtx",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with every parameter")
+    models.add_arguments(parser)
+    add = parser.add_argument_group("search").add_argument
+    add("--restarts", type=at_least(1), metavar="N", help="run exactly this many starts to the end")
+    add("--seed", type=at_least(0), metavar="N", help="the seed of the starts (default: 0)")
+    add("--max-iter", type=at_least(0), metavar="N", help="the most steps for a restart")
+    add("--tol", type=float, metavar="NATS", help="stop when at most this much is left to gain")
+    add("--no-cache", action="store_true", help="neither read nor keep compiled programs")
+    options.add_arguments(parser)
+
+
+def _fit(args: argparse.Namespace, choice: models.Choice, source: "Table | Counts") -> "jaxem.Fit":
+    from jaxem.cli import files
+    from jaxem.cli.table import Table
+    from jaxem.core.data import Dataset
+
+    cache.configure(not args.no_cache)
+    model = models.build(choice, args)
+    x = Dataset(source.x, tuple(source.columns)) if isinstance(source, Table) else source.x
+    with warnings.catch_warnings():
+        # The summary and the JSON both hold the notes.
+        warnings.simplefilter("ignore", jaxem.FitWarning)
+        try:
+            return jaxem.fit(model, x, weights=source.weights, **models.given(args, FIT_OPTIONS))
+        except ValueError as error:
+            # The library calls the data by its argument's name.
+            name = files.label(args.file)
+            raise ValueError(re.sub(r"^(x|counts)(?= )", lambda _: name, str(error))) from None
 
 
 def run(args: argparse.Namespace) -> None:
     """Read, fit and print."""
-    import pandas as pd
+    choice = models.choose(args)
+    from jaxem.cli import counts, files
 
-    frame = pd.read_csv(args.file)
-    x = frame.select_dtypes("number").dropna(how="all")
-    print(f"Columns: {', '.join(x.columns)}")
-    print(f"Left out: {', '.join(frame.columns.difference(x.columns)) or 'none'}")
-    print(f"Rows: {len(x)} of {len(frame)}\n")
-    print(jaxem.fit(jaxem.GaussianMixture(args.k), x))
+    source: Table | Counts
+    if choice.topics:
+        source = counts.read_counts(
+            args.file, ReadOptions.of(args), args.vocabulary, bool(args.transpose)
+        )
+    else:
+        source = files.read_table(args.file, ReadOptions.of(args))
+    if not args.json:
+        print(*source.describe(), "", sep="\n", flush=True)
+    fit = _fit(args, choice, source)
+
+    extra: dict[str, Any] = {}
+    if isinstance(source, counts.Counts):
+        from jaxem.models.topics.corpus import top_words
+
+        n = args.top or models.TOP_WORDS
+        extra["top_words"] = top_words(fit.params.topic_word, source.vocabulary, n)
+    if args.json:
+        from jaxem.cli import report
+
+        print(
+            report.as_json({"data": source.record(), **report.of_fit(fit, choice.scores), **extra})
+        )
+        return
+    print(fit)
+    for j, words in enumerate(extra.get("top_words", ())):
+        print("\n" * (j == 0) + f"Topic {j}:", ", ".join(map(str, words)))

@@ -1,0 +1,35 @@
+"""Keep compiled programs between runs, since compiling is most of what a small fit costs."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def folder() -> Path:
+    """jaxem's place in the user's cache folder."""
+    if os.path.isabs(base := os.environ.get("XDG_CACHE_HOME", "")):
+        return Path(base, "jaxem")
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or Path.home(), "jaxem", "Cache")
+    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "jaxem"
+
+
+def configure(enabled: bool) -> None:
+    """Set up JAX's persistent cache. JAX's own environment variables come first."""
+    import jax
+
+    if not enabled:
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
+    if not jax.config.jax_compilation_cache_dir:
+        try:
+            # JAX runs what it finds there, so nobody else may write to it.
+            (place := folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        except (OSError, RuntimeError):
+            return  # No home, or a read-only one: the fit is only slower.
+        if not os.access(place, os.W_OK):
+            return
+        jax.config.update("jax_compilation_cache_dir", str(place))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # JAX's default of a second would leave out most of a fit's programs.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
