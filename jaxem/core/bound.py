@@ -85,13 +85,14 @@ def _encoded(model: Model, rows: Rows) -> Rows:
 
 def sweep(model: Model, eta: PyTree, block: Block, sums: Sums) -> Sums:
     """Add a block's rows to `sums`. The gradient is taken chunk by chunk, so nothing is stored."""
+    prepared = model.prepare(eta)
 
     def add_chunk(i: Array, sums: Sums) -> Sums:
         rows = _encoded(model, tree_take(block.rows, i))
         if sums.stats is None:
             value, stats = (model.log_partition(eta, rows) * rows.weights).sum(), None
         else:
-            value, stats = model.statistics(eta, rows, sums.stats)
+            value, stats = model.statistics(prepared, rows, sums.stats)
         value += (model.log_base(rows) * rows.weights).sum()
         return Sums(sums.value + value, sums.weight + rows.weights.sum(), stats)
 

@@ -24,6 +24,12 @@ class Rows(NamedTuple):
     """A distribution over classes to use in place of the posterior."""
 
 
+class RowMajor(NamedTuple):
+    """A table that stays `[rows, columns]` in a chunk, for a model that moves whole rows."""
+
+    values: Any
+
+
 class Block(NamedTuple):
     """Rows of one shape, as leaves `[chunks, ..., rows]`. Padding has zero weight."""
 
@@ -79,9 +85,12 @@ def chunk(rows: Rows, size: int, capacity: int | None = None) -> Block:
     count = capacity or used
 
     def cut(leaf: Any) -> Any:
+        if isinstance(leaf, RowMajor):
+            return RowMajor(leaf.values.reshape(count, size, -1))
         return namespace(leaf).moveaxis(leaf.reshape(count, size, *leaf.shape[1:]), 1, -1)
 
-    return Block(jax.tree.map(cut, pad(rows, count * size)), np.int32(used) if capacity else None)
+    rows = jax.tree.map(cut, pad(rows, count * size), is_leaf=lambda v: isinstance(v, RowMajor))
+    return Block(rows, np.int32(used) if capacity else None)
 
 
 def unchunk(values: Any, n: int) -> Any:

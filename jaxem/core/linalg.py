@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxem.core.numerics import in_any_batch
+
 Matrices = Float[Array, "*batch d d"]
 
 # Larger matrices are eliminated this many rows at a time, so that products do the work.
@@ -28,20 +30,20 @@ def _eliminate(matrix: Matrices) -> tuple[Matrices, Matrices]:
     size = -(-d // step) * step
     eye = jnp.eye(size, dtype=matrix.dtype)
     padded = jnp.pad(matrix, [(0, 0)] * len(batch) + [(0, size - d)] * 2) + eye.at[:d].set(0)
-
-    def reduce(work: Array, start: Array) -> tuple[Array, Array]:
-        rows = jax.lax.dynamic_slice_in_dim(work, start, step, axis=-2)
-        pivot = jax.lax.dynamic_slice_in_dim(rows, start, step, axis=-1)
-        if step == 1:
-            rows = rows / jnp.sqrt(pivot)
-            return work - rows[..., :size].mT * rows, rows
-        rows = _matmul(_eliminate(pivot)[1], rows)
-        return work - _matmul(rows[..., :size].mT, rows), rows
-
     work = jnp.concatenate([padded, jnp.broadcast_to(eye, padded.shape)], axis=-1)
-    _, rows = jax.lax.scan(reduce, work, jnp.arange(0, size, step))
-    rows = jnp.moveaxis(rows, 0, -3).reshape(*batch, size, 2 * size)
-    return jnp.tril(rows[..., :d, :d].mT), jnp.tril(rows[..., :d, size : size + d])
+
+    # Each turn writes only its own rows, which is several times faster than updating the rest.
+    def reduce(turn: Array, done: Array) -> Array:
+        def part(array: Array, axis: int) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, turn * step, step, axis)
+
+        rows = part(work, -2) - _matmul(part(done, -1).mT, done)
+        pivot = part(rows, -1)
+        rows = rows / jnp.sqrt(pivot) if step == 1 else _matmul(_eliminate(pivot)[1], rows)
+        return jax.lax.dynamic_update_slice_in_dim(done, rows, turn * step, axis=-2)
+
+    done = jax.lax.fori_loop(0, size // step, reduce, jnp.zeros_like(work))
+    return jnp.tril(done[..., :d, :d].mT), jnp.tril(done[..., :d, size : size + d])
 
 
 @jax.custom_jvp
@@ -91,9 +93,13 @@ def at_least(matrix: Matrices, floor: Float[Array, "*batch d"]) -> Matrices:
     scatter, floor = jax.lax.stop_gradient((matrix, floor))
     eye = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
     lower, inverse = cholesky(scatter + eye * floor[..., None])
-    share = _matmul(inverse * floor[..., None, :], inverse.mT)
-    binds = ~(diagonal(share).sum(axis=-1) < 0.5)[..., None, None]
-    shortfall = jnp.where(binds, 2 * share - eye, -eye)
-    thin = _matmul(lower, (eye + _sign(shortfall)) / 2)
-    lift = _matmul(_matmul(thin, shortfall), thin.mT)
-    return matrix + (lift + lift.mT) / 2
+    scaled = inverse * floor[..., None, :]
+    binds = ~((scaled * inverse).sum(axis=(-2, -1), keepdims=True) < 0.5)
+
+    def lift() -> Matrices:
+        shortfall = jnp.where(binds, 2 * _matmul(scaled, inverse.mT) - eye, -eye)
+        thin = _matmul(lower, (eye + _sign(shortfall)) / 2)
+        lift = _matmul(_matmul(thin, shortfall), thin.mT)
+        return (lift + lift.mT) / 2
+
+    return matrix + jax.lax.cond(in_any_batch(binds.any()), lift, lambda: jnp.zeros_like(lower))

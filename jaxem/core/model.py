@@ -63,6 +63,8 @@ class Model(Module):
     """The names of the ways to start. Restart i takes strategy i modulo their number."""
     default_strategies: ClassVar[int | None] = None
     """How many of the first strategies are used unless `init` names one; all if None."""
+    batch_starts: ClassVar[bool] = True
+    """Whether `start` gains from being vmapped."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
 
@@ -100,6 +102,10 @@ class Model(Module):
     @abc.abstractmethod
     def start(self, key: PRNGKeyArray, rows: Rows, strategy: Array, given: Params) -> Params:
         """Parameters to start from, that suit the values in `given` (None, or like `fixed`)."""
+
+    def prepare(self, eta: PyTree) -> PyTree:
+        """What `statistics` is given in place of eta. It is made once for many chunks."""
+        return eta
 
     def statistics(self, eta: PyTree, rows: Rows, totals: PyTree) -> tuple[Array, PyTree]:
         """One chunk's weighted `log_partition`, and `totals` plus its gradient.
@@ -185,6 +191,14 @@ class Model(Module):
     @abc.abstractmethod
     def cost(self, x: PyTree, anchored: bool) -> Cost:
         """What a row of the group `x` costs in a pass."""
+
+    def default_tol(self, data: Dataset) -> float | None:
+        """The tolerance for these data, where the engine's default does not suit."""
+        return None
+
+    def default_restarts(self, data: Dataset) -> int | None:
+        """How many starts to run to the end, where the engine's default does not suit."""
+        return None
 
     @property
     def seed_size(self) -> int:

@@ -49,20 +49,25 @@ class Feed:
     """Blocks of the data in their own units and dtype, which serve every precision."""
 
     def __init__(
-        self, model: Model, data: Dataset, machine: Machine, lanes: int, anchored: bool, device: Any
+        self,
+        model: Model,
+        data: Dataset,
+        machine: Machine,
+        lanes: int,
+        anchored: bool,
+        device: Any,
+        workers: int,
     ) -> None:
         self.model, self.data, self.machine, self.device = model, data, machine, device
         self.lanes, self.anchored = lanes, anchored
-        probe = [rows for _, rows in groups(model, data.sample(model.seed_size))]
-        count = sum(map(n_rows, probe))
+        sample = data.sample(model.seed_size)
+        probe, count = [rows for _, rows in groups(model, sample)], n_rows(sample)
         seconds = [machine.seconds(model.cost(r.x, anchored), lanes) * n_rows(r) for r in probe]
         self.seconds = sum(seconds) * len(data) / count
         """The time for one worker to take a full batch of restarts through all rows."""
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(probe)) * len(data) / count
         parts = max(self.seconds / MAX_BLOCK_SECONDS, size / machine.block_bytes)
-        workers = int(
-            max(1, min(machine.workers, 2 * self.seconds / MIN_SHARED_SECONDS, len(data)))
-        )
+        workers = int(max(1, min(workers, 2 * self.seconds / MIN_SHARED_SECONDS, len(data))))
         self.slice_rows = -(-len(data) // (workers * (1 + int(parts / workers))))
         starts = range(0, len(data), self.slice_rows)
         self.shares: list[list[Block]] = in_parallel(

@@ -42,9 +42,9 @@ def _check_device(devices: Any) -> Any:
     return chosen[0] or jax.devices()[0]
 
 
-def _count_restarts(restarts: Any, starts: Starts) -> int:
+def _count_restarts(restarts: Any, starts: Starts, default: int | None) -> int:
     given = 0 if starts.given is None else n_rows(starts.given)
-    count = (given or DEFAULT_RESTARTS) if restarts is None else restarts
+    count = (given or default or DEFAULT_RESTARTS) if restarts is None else restarts
     count = checks.whole_number("restarts", count)
     if count < given:
         raise ValueError(f"init has {given} starts, but restarts is {count}; leave restarts out.")
@@ -105,7 +105,8 @@ def fit(
     bound, data = model.bind(annotate(model.read(x), weights, labels, model.k))
     bound, held = hold_fixed(bound, fixed)
     starts = Starts.read(bound, init, seed)
-    numbers = np.arange(_count_restarts(restarts, starts))
+    numbers = np.arange(_count_restarts(restarts, starts, bound.default_restarts(data)))
+    tol = bound.default_tol(data) if tol is None else tol
     tol = loop.default_tol(data.total_weight, data.row_weight) if tol is None else tol
     device = _check_device(devices)
 

@@ -153,4 +153,6 @@ def advance(
     outcome = Outcome(*reached, status, n_iter, last.n_passes + 1)
     best = jnp.where(improved, objective, state.best)
     moved = State(outcome, inner, jnp.array(False), calm, best, stale)
-    return tree_where(last.status == Status.RUNNING.code, moved, state)
+    # A stopped restart's algorithm runs on unheeded. The next pass is then plainly at the proposal
+    # that `step` has just scored, and the compiler shares that work.
+    return tree_where(last.status == Status.RUNNING.code, moved, state)._replace(algorithm=inner)

@@ -47,7 +47,7 @@ def machine_for(device: jax.Device) -> Machine:  # type: ignore[name-defined]
     """The figures for a device."""
     if device.platform == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return Machine(cores or 1, 2e11, 1.5e9, 400e3, 64e6, (128, 1024), 16e6, 512)
+        return Machine(cores or 1, 2e11, 1.5e9, 250e3, 64e6, (256, 1024), 16e6, 512)
     memory = (device.memory_stats() or {}).get("bytes_limit", 8e9)
     return Machine(1, 2e13, 1e11, memory / 32, memory / 8, (1024, 1 << 20), memory / 16, 8192)
 

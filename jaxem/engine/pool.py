@@ -11,10 +11,8 @@ from jaxem.algorithms import Algorithm
 from jaxem.core.chunks import round_up
 from jaxem.core.numerics import tree_take
 from jaxem.engine.loop import Outcome, State, Status, begin
-from jaxem.engine.stepper import MAX_SEGMENT, Log, Stepper
+from jaxem.engine.stepper import Log, Stepper
 
-# The work between two visits to the host, which shows progress and hears Ctrl-C.
-SEGMENT_SECONDS = 0.1
 # A smaller batch costs a compile, so it is only taken once idle lanes have wasted this much.
 SHRINK_SECONDS = 0.3
 
@@ -65,10 +63,9 @@ def run_pool(
             order = np.argsort(~live, stable=True)[: round_up(live.sum())]
             state, restart, live, wasted = tree_take(state, order), restart[order], live[order], 0.0
 
-        steps = int(np.clip(SEGMENT_SECONDS / (lane_seconds * len(live)), 1, MAX_SEGMENT))
         # Come back when a fair share of the lanes is free, if there is something to put in them.
         keep = len(live) * 3 // 4 if len(queue) else 0
-        state, log = stepper.segment(state, steps, keep)
+        state, log = stepper.segment(state, lane_seconds * len(live), keep)
         state = jax.tree.map(np.array, state)
 
         assign(outcomes, restart[live], tree_take(state.outcome, live))

@@ -19,6 +19,7 @@ from jaxem.engine.stepper import Stepper
 
 # A batch may be this much work without a second thought, to spare a compile for a smaller one.
 FREE_BATCH_SECONDS = 1e-3
+HEAVY_PARAM_BYTES = 100e3
 
 
 def not_started(params: Params) -> Outcome:
@@ -50,13 +51,22 @@ class Runner:
         self.model, self.data, self.algorithm = model, data, algorithm
         self.device = device or jax.devices()[0]
         self.machine = plan.machine_for(self.device)
-        self._probe = [rows.x for _, rows in groups(model, data.sample(model.seed_size))]
+        sample = data.sample(model.seed_size)
+        self._probe = [rows.x for _, rows in groups(model, sample)]
+        # A model may cut a row into pieces.
+        self._rows = len(data) * sum(map(n_rows, self._probe)) // n_rows(sample)
         self._param_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.blank()))
-        self.ladder = plan.choose_ladder(self.machine, self.cost, len(data), restarts, dtype)
+        self.ladder = plan.choose_ladder(self.machine, self.cost, self._rows, restarts, dtype)
         first = self.ladder[0].precision
         self._planned = restarts
         lanes = self._lanes(first, restarts)
-        self.feed = Feed(model, data, self.machine, lanes, first.anchored, self.device)
+        # Workers that share out rows wait for each other's M step. Where that is heavy and restarts
+        # gain nothing from each other, each worker takes restarts of its own.
+        workers = self.machine.workers
+        apart = lanes == 1 and restarts >= workers and self._param_bytes > HEAVY_PARAM_BYTES
+        self.feed = Feed(
+            model, data, self.machine, lanes, first.anchored, self.device, 1 if apart else workers
+        )
 
     def cost(self, anchored: bool) -> Cost:
         """What the average row costs."""
@@ -66,7 +76,7 @@ class Runner:
     def seconds(self, precision: Precision, lanes: int) -> float:
         """The time for one worker to take a batch through all rows."""
         itemsize = np.dtype(precision.dtype).itemsize
-        return self.machine.seconds(self.cost(precision.anchored), lanes, itemsize) * len(self.data)
+        return self.machine.seconds(self.cost(precision.anchored), lanes, itemsize) * self._rows
 
     def _lanes(self, precision: Precision, count: int) -> int:
         def choose(count: int) -> int:
@@ -92,10 +102,8 @@ class Runner:
         stepper = Stepper(self.model, self.algorithm, self.feed, precision, limits)
         lanes = self._lanes(precision, len(queue))
         seconds = self.seconds(precision, lanes) / lanes / len(self.feed.shares)
-        # Data too small to share out leave the other workers free to take restarts of their own.
-        pools = (
-            max(1, min(self.machine.workers, len(queue) // (2 * lanes))) if self.feed.small else 1
-        )
+        spare = self.machine.workers // len(self.feed.shares)
+        pools = max(1, min(spare, len(queue) // (2 * lanes - 1)))
         interrupted = threading.Event()
 
         def report_unless_interrupted(*news: Any) -> None:

@@ -111,18 +111,15 @@ class Starts(NamedTuple):
             return jax.vmap(self.model.hold)(self._given(numbers))
         rows = jax.device_put(self.model.seed_rows(data))
         floats = self.model.k * len(rows.weights) + sum(a.size for a in jax.tree.leaves(rows))
-        size = min(
-            round_up(len(numbers)), MAX_BATCH, round_up(BATCH_FLOATS // floats + 1) // 2 or 1
-        )
+        most = MAX_BATCH if self.model.batch_starts else 1
+        size = min(round_up(len(numbers)), most, round_up(BATCH_FLOATS // floats + 1) // 2 or 1)
 
         def batch(start: int) -> Params:
             some = np.resize(numbers[start : start + size], size).astype(np.uint32)
             arguments = self.words, some, self._strategies(some), self._given(some)
             return jax.device_get(_draw(self.model, rows, *arguments))
 
-        first, *rest = range(0, len(numbers), size)
-        batches = [batch(first)]  # Alone, so that one thread compiles.
-        shares = np.array_split(rest, workers)
-        for share in in_parallel(lambda w: [batch(int(start)) for start in shares[w]], workers):
-            batches += share
+        shares = np.array_split(range(0, len(numbers), size), workers)
+        done = in_parallel(lambda w: [batch(int(start)) for start in shares[w]], workers)
+        batches = [one for share in done for one in share]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(numbers)], *batches)

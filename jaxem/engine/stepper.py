@@ -18,6 +18,10 @@ from jaxem.engine.loop import Limits, State, Status, advance, begin
 
 # The most steps between two visits to the host.
 MAX_SEGMENT = 256
+# The work in a segment. A compiled loop cannot hear Ctrl-C, whereas the host does at each block.
+LOOP_SECONDS, HOST_SECONDS = 0.1, 1.0
+# A visit to the host copies the state several times, which should stay a small part of the work.
+VISIT_BYTES_PER_SECOND = 1e9
 
 _jit = functools.partial(jax.jit, static_argnames=["precision"])
 
@@ -124,12 +128,13 @@ def _close(
     shares: list[bounds.Sums],
     limits: Limits,
     precision: Precision,
-) -> State:
-    def one(state: State, query: _Query, shares: list[bounds.Sums]) -> State:
+) -> tuple[State, _Query]:
+    def one(state: State, query: _Query, shares: list[bounds.Sums]) -> tuple[State, _Query]:
         local = bounds.in_form(model, query.params, precision)
         sums = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
         bound = bounds.make_bound(local, query.params, query.eta, sums, precision)
-        return advance(algorithm, state, bound, query.amplification, limits)
+        state = advance(algorithm, state, bound, query.amplification, limits)
+        return state, _query(model, state.algorithm.proposal, precision)
 
     return jax.vmap(one)(state, query, shares)
 
@@ -143,8 +148,11 @@ class Stepper(NamedTuple):
     precision: Precision
     limits: Limits
 
-    def segment(self, state: State, steps: int, keep: int) -> tuple[State, Log]:
-        """Up to `steps` steps, while more than `keep` restarts are running. NumPy in and out."""
+    def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
+        """Some steps, while more than `keep` restarts are running. NumPy in and out."""
+        copying = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / VISIT_BYTES_PER_SECOND
+        seconds = np.clip(20 * copying, LOOP_SECONDS, 0.5) if self.feed.small else HOST_SECONDS
+        steps = int(np.clip(seconds / step_seconds, 1, MAX_SEGMENT))
         if not self.feed.small:
             return self._from_host(state, steps, keep)
         state, log, taken = jax.device_get(
@@ -177,10 +185,12 @@ class Stepper(NamedTuple):
         model, limits = jax.device_put((self.model, self.limits), self.feed.device)
         this, entries = self._replace(model=model), []
         state = jax.device_put(state, self.feed.device)
+        state, query = _open(model, self.algorithm, state, self.precision)
         while len(entries) < steps and _running(np.asarray(state.outcome.status)) > keep:
-            state, query = _open(model, self.algorithm, state, self.precision)
             shares = this._pass(query, with_stats=bool(self.limits.max_iter > 0))
-            state = _close(model, self.algorithm, state, query, shares, limits, self.precision)
+            state, query = _close(
+                model, self.algorithm, state, query, shares, limits, self.precision
+            )
             entries.append((state.outcome.n_iter, state.outcome.objective))
         state, entries = jax.device_get((state, entries))
         return state, Log(*map(np.stack, zip(*entries, strict=True)))

@@ -47,6 +47,11 @@ class Family(Module):
         """log p(x | z) less `log_base`. All restarts share this product and its features."""
         return eta @ self.features(x).astype(eta.dtype)
 
+    def shared_features(self, x: PyTree, dtype: Any) -> Float[Array, "f n"] | None:
+        """The features, if `log_density` is just eta times them: the E step is then faster."""
+        plain = type(self).log_density is Family.log_density
+        return self.features(x).astype(dtype) if plain else None
+
     def log_base(self, x: PyTree) -> Array | float:
         return 0.0
 

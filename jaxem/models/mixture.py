@@ -16,6 +16,7 @@ from jaxem.core.leaves import overlay
 from jaxem.core.model import Model, Params, Review
 from jaxem.core.numerics import log_sum_exp, safe_log
 from jaxem.core.priors import Dirichlet
+from jaxem.core.products import weighted_sums
 from jaxem.families import Family, Gaussian
 from jaxem.models import seeding
 
@@ -72,18 +73,31 @@ class Mixture(Model):
 
     def log_joint(self, eta: Float[Array, "k f"], rows: Rows) -> Float[Array, "k n"]:
         """log p(x, z) less `log_base`, for the classes that a row's label allows."""
-        logits = self.family.log_density(eta, rows.x)
+        return self._allowed(self.family.log_density(eta, rows.x), rows)
+
+    def _allowed(self, logits: Float[Array, "k n"], rows: Rows) -> Float[Array, "k n"]:
         if rows.labels is None:
             return logits
         allowed = (rows.labels < 0) | (rows.labels == jnp.arange(self.k)[:, None])
         return jnp.where(allowed, logits, -jnp.inf)
 
     def log_partition(self, eta: Float[Array, "k f"], rows: Rows) -> Float[Array, " n"]:
-        logits = self.log_joint(eta, rows)
+        return self._sum_out(self.log_joint(eta, rows), rows)
+
+    def _sum_out(self, logits: Float[Array, "k n"], rows: Rows) -> Float[Array, " n"]:
         if rows.responsibilities is None:
             return log_sum_exp(logits)
         q = rows.responsibilities.astype(logits.dtype)
         return (q * jnp.where(q > 0, logits - safe_log(q), 0)).sum(axis=0)
+
+    def statistics(self, eta: Array, rows: Rows, totals: Array) -> tuple[Array, Array]:
+        features = self.family.shared_features(rows.x, eta.dtype)
+        if features is None:
+            return super().statistics(eta, rows, totals)
+        value, shares = jax.value_and_grad(
+            lambda logits: (self._sum_out(self._allowed(logits, rows), rows) * rows.weights).sum()
+        )(eta @ features)
+        return value, totals + weighted_sums(shares, features)
 
     def log_base(self, rows: Rows) -> Array | float:
         return self.family.log_base(rows.x)
@@ -111,9 +125,8 @@ class Mixture(Model):
         )
 
     def constraints(self, params: MixtureParams) -> PyTree:
-        return MixtureParams(
-            constraints.Simplex(self.k), self.family.constraints(params.components)
-        )  # type: ignore[arg-type]
+        components = self.family.constraints(params.components)
+        return MixtureParams(constraints.Simplex(self.k), components)  # type: ignore[arg-type]
 
     def start(
         self, key: PRNGKeyArray, rows: Rows, strategy: Array, given: MixtureParams | None

@@ -73,6 +73,10 @@ class GaussianDensity(Family):
         seen = self._seen(x, eta.dtype)
         return layout.residual_density(eta, seen) if anchored else eta @ layout.features(seen)
 
+    def shared_features(self, x: Array | Gappy, dtype: Any) -> Float[Array, "f n"] | None:
+        plain = self.anchor is None and not isinstance(x, Gappy)
+        return self.features(x.astype(dtype)) if plain else None  # type: ignore[union-attr]
+
     def m_step(self, stats: Float[Array, "k f"]) -> GaussianParams:
         return self.update(stats, None, None)
 
