@@ -16,6 +16,7 @@ _EXPORTS = {
     "jaxem.engine.pure": ["Run", "e_step", "elbo", "log_likelihood", "m_step", "run"],
     "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
+    "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
 }
 
 if TYPE_CHECKING:
@@ -42,6 +43,10 @@ if TYPE_CHECKING:
     from jaxem.models import KMeansParams as KMeansParams
     from jaxem.models import Mixture as Mixture
     from jaxem.models import MixtureParams as MixtureParams
+    from jaxem.models.topics import LDA as LDA
+    from jaxem.models.topics import PLSA as PLSA
+    from jaxem.models.topics import LDAParams as LDAParams
+    from jaxem.models.topics import PLSAParams as PLSAParams
 else:
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_HOMES)

@@ -2,5 +2,16 @@
 
 from jaxem.models.kmeans import KMeans, KMeansParams
 from jaxem.models.mixture import GaussianMixture, Mixture, MixtureParams
+from jaxem.models.topics import LDA, PLSA, LDAParams, PLSAParams
 
-__all__ = ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"]
+__all__ = [
+    "LDA",
+    "PLSA",
+    "GaussianMixture",
+    "KMeans",
+    "KMeansParams",
+    "LDAParams",
+    "Mixture",
+    "MixtureParams",
+    "PLSAParams",
+]
