@@ -4,6 +4,7 @@ Every strategy is one program with other numbers in it, so restarts of all kinds
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -42,28 +43,44 @@ def n_trials(k: int) -> int:
     return 2 + int(math.log(k))
 
 
+def direct_distances(centers: Float[Array, "*k d"], points: Points) -> Float[Array, "*k n"]:
+    """By differences, so that groups far from the origin are told apart. NaN cells add nothing."""
+    differences = points - centers[..., None]
+    return (jnp.where(jnp.isnan(differences), 0, differences) ** 2).sum(axis=-2)
+
+
 def plus_plus(
     uniform: Float[Array, "k trials"],
     points: Points,
     weights: Float[Array, " n"],
     given: Float[Array, "k d"],
+    nearest: Float[Array, " n"],
     greedy: Array | bool = True,
+    judge: Callable[[Array, Array], Array] | None = None,
+    filler: Float[Array, " d"] | float = 0.0,
 ) -> Float[Array, "k d"]:
-    """Centres for the rows of `given` that have a NaN: greedy k-means++, or else distinct rows."""
-    known = ~jnp.isnan(given).any(axis=1)
-    to_given = squared_distances(jnp.nan_to_num(given), points)
-    nearest = jnp.where(known[:, None], to_given, jnp.inf).min(axis=0)
+    """Centres for the rows of `given` that have a NaN: greedy k-means++, or else distinct rows.
 
-    def add(nearest: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        uniform, known, center = step
+    `nearest` is each point's squared distance to the centres that are given, or infinity.
+    `judge(candidates, nearest)` is a faster way to the inertia that each candidate would leave.
+    A centre takes `filler` where its point has a NaN.
+    """
+
+    def add(nearest: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        uniform, center = step
+        known = ~jnp.isnan(center).any()
         reach = jnp.where(greedy & jnp.isfinite(nearest), nearest, nearest > 0)
         candidates = points[:, _draw(weights * reach, uniform)].T
-        # Direct differences, so that groups far from the origin are still told apart.
-        after = jnp.minimum(nearest, ((points - candidates[..., None]) ** 2).sum(axis=1))
-        best = jnp.where(greedy & jnp.isfinite(nearest[0]), (after @ weights).argmin(), 0)
-        return jnp.where(known, nearest, after[best]), jnp.where(known, center, candidates[best])
+        candidates = jnp.where(jnp.isnan(candidates), filler, candidates)
+        if judge is None:
+            after = jnp.minimum(nearest, direct_distances(candidates, points))
+        inertias = after @ weights if judge is None else judge(candidates, nearest)
+        best = jnp.where(greedy & jnp.isfinite(nearest[0]), inertias.argmin(), 0)
+        left = after[best] if judge is None else direct_distances(candidates[best], points)
+        nearest = jnp.where(known, nearest, jnp.minimum(nearest, left))
+        return nearest, jnp.where(known, center, candidates[best])
 
-    return jax.lax.scan(add, nearest, (uniform, known, given))[1]
+    return jax.lax.scan(add, nearest, (uniform, given))[1]
 
 
 def _whitener(points: Points, weights: Array) -> Float[Array, "d d"]:
@@ -115,7 +132,9 @@ def partition(
     uniform = jax.random.uniform(key, (k * trials + n + 1,), points.dtype)
     anchors = given if labels is None else means(labels == classes, given)
     picks = uniform[: k * trials].reshape(k, trials)
-    centers = plus_plus(picks, points, weights, anchors, strategy < ROWS)
+    known = ~jnp.isnan(anchors).any(axis=1, keepdims=True)
+    nearest = jnp.where(known, squared_distances(jnp.nan_to_num(anchors), points), jnp.inf)
+    centers = plus_plus(picks, points, weights, anchors, nearest.min(axis=0), strategy < ROWS)
     _, member = jax.lax.fori_loop(0, LLOYD_STEPS, lloyd, (centers, jnp.zeros((k, n), bool)))
 
     # Responsibilities that are random over all rows average out, and start at a saddle. Random

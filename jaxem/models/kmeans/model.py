@@ -10,15 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from jaxem.core import checks, constraints, tables, text
-from jaxem.core.chunks import Cost, Rows
+from jaxem.core.chunks import Cost, RowMajor, Rows, n_rows, pad, round_up, rows_last
 from jaxem.core.data import Dataset
-from jaxem.core.model import Model
+from jaxem.core.model import MIN_SEED_ROWS, Model
 from jaxem.core.numerics import namespace, safe_divide
 from jaxem.core.units import SAMPLE_ROWS, Units, describe_columns
 from jaxem.families.gaussian.gaps import Gappy, group_rows, zero_filled
-from jaxem.models.kmeans import empty, nearest, starts
+from jaxem.models.kmeans import empty, kernels, starts
 
 SUMMARY_COLUMNS = 6
+MIN_SEED_SIZE = 4096
 
 
 class KMeansParams(NamedTuple):
@@ -40,8 +41,11 @@ class Natural(NamedTuple):
     """Takes back what `offset` charges for a column, where its cell is missing."""
 
 
-def _values(x: Array | Gappy) -> Float[Array, "d n"]:
-    return x.values if isinstance(x, Gappy) else x
+Chunk = Float[Array, "d n"] | RowMajor | Gappy
+
+
+def _columns(x: Chunk) -> Float[Array, "d n"]:
+    return x.values.T if isinstance(x, RowMajor) else x.values if isinstance(x, Gappy) else x
 
 
 class KMeans(Model):
@@ -79,17 +83,29 @@ class KMeans(Model):
         return eta.slope if self.anchors is None else eta.slope + self.anchors
 
     def assign(self, eta: Natural, rows: Rows) -> Int[Array, " n"]:
-        """Each row's label if it has one, and else its nearest centre."""
-        z = nearest.nearest(self._centers(eta), _values(rows.x), isinstance(rows.x, Gappy))
-        return z if rows.labels is None else jnp.where(rows.labels < 0, z, rows.labels).astype(int)
+        """Each row's label if it has one, and else its nearest centre; the first, in a tie."""
+        if self.anchors is None:
+            values, missing = self._residuals(eta, rows.x, None)
+            scores = eta.slope @ values.T
+            scores = scores if missing is None else scores + eta.gaps @ missing.T
+            z = kernels.first_max(scores, eta.offset[:, None])
+        else:
+            z = kernels.nearest(self._centers(eta), _columns(rows.x))
+        if rows.labels is None:
+            return z
+        return jnp.where(rows.labels < 0, z, rows.labels.astype(z.dtype))
 
-    def log_joint(self, eta: Natural, x: Array | Gappy, z: Int[Array, " n"]) -> Float[Array, " n"]:
+    def _residuals(self, eta: Natural, x: Chunk, z: Array | None) -> tuple[Array, Array | None]:
+        """`[n, d]`: rows less their anchors, with zero in missing cells, and which those are."""
+        r = _columns(x).T if self.anchors is None else _columns(x).T - self.anchors[z]
+        r = r.astype(eta.slope.dtype)
+        return (zero_filled(r), jnp.isnan(r).astype(r.dtype)) if isinstance(x, Gappy) else (r, None)
+
+    def log_joint(self, eta: Natural, x: Chunk, z: Int[Array, " n"]) -> Float[Array, " n"]:
         """Minus half the squared distance from each row to the centre `z`."""
-        r = _values(x).T if self.anchors is None else _values(x).T - self.anchors[z]
-        r, total = r.astype(eta.slope.dtype), eta.offset[z]
-        if isinstance(x, Gappy):
-            r, total = zero_filled(r), total + (eta.gaps[z] * jnp.isnan(r)).sum(axis=1)
-        return total + (eta.slope[z] * r).sum(axis=1) + eta.curvature[z] * (r**2).sum(axis=1)
+        r, missing = self._residuals(eta, x, z)
+        total = eta.offset[z] + (r * (eta.slope[z] + eta.curvature[z, None] * r)).sum(axis=1)
+        return total if missing is None else total + (eta.gaps[z] * missing).sum(axis=1)
 
     def log_partition(self, eta: Natural, rows: Rows) -> Float[Array, " n"]:
         if rows.responsibilities is not None:
@@ -98,6 +114,24 @@ class KMeans(Model):
             return (rows.responsibilities * scores).sum(axis=0)
         scores = self.log_joint(eta, rows.x, self.assign(eta, rows))
         return self.to_data_score(scores) if self.scoring else scores
+
+    def statistics(self, eta: Natural, rows: Rows, totals: Natural) -> tuple[Array, Natural]:
+        if rows.responsibilities is not None:
+            return super().statistics(eta, rows, totals)
+        z = self.assign(eta, rows)
+        r, missing = self._residuals(eta, rows.x, z)
+        w = rows.weights.astype(r.dtype)[:, None]
+        squares = w * (r**2).sum(axis=1, keepdims=True)
+        tables = [w * r, jnp.hstack([w, squares])] + ([] if missing is None else [w * missing])
+        sums, scalars, *gaps = kernels.tally(self.k, z, tables)
+        stats = Natural(scalars[:, 0], sums, scalars[:, 1], gaps[0] if gaps else None)
+        # The squares are nearly all of an anchored value, and a scatter adds them less accurately.
+        value, new = -squares.sum() / 2, {}
+        for name, part in stats._asdict().items():
+            if part is not None:
+                new[name] = getattr(totals, name) + part
+                value += 0 if name == "curvature" else jnp.vdot(part, getattr(eta, name))
+        return value, totals._replace(**new)
 
     def m_step(self, stats: Natural, params: KMeansParams) -> KMeansParams:
         seen = stats.offset[:, None] - stats.gaps
@@ -114,8 +148,17 @@ class KMeans(Model):
     def start(
         self, key: PRNGKeyArray, rows: Rows, strategy: Array, given: KMeansParams | None
     ) -> KMeansParams:
-        centers = jnp.full((self.k, len(rows.x)), jnp.nan) if given is None else given.centers
-        return KMeansParams(starts.draw_centers(key, rows, strategy, centers))
+        centers = None if given is None else given.centers
+        return KMeansParams(starts.draw_centers(key, rows, self.k, strategy, centers))
+
+    @property
+    def seed_size(self) -> int:
+        return max(MIN_SEED_SIZE, super().seed_size)
+
+    def seed_rows(self, data: Dataset) -> Rows:
+        assert self.units is not None
+        rows = starts.importance_sample(data, self.units, self.k, self.seed_size)
+        return rows_last(pad(rows, max(round_up(n_rows(rows)), MIN_SEED_ROWS)))
 
     # Precision and units.
 
@@ -131,10 +174,9 @@ class KMeans(Model):
         variance = -2 * value / weight / (self.width or 1)
         return xp.maximum(variance, xp.finfo(xp.asarray(variance).dtype).tiny ** 0.5)
 
-    def encode(self, x: PyTree) -> PyTree:
-        values = _values(x)
-        values = values.astype(float) if self.units is None else self.units.encode(values)
-        return x._replace(values=values) if isinstance(x, Gappy) else values
+    def encode(self, x: Chunk) -> Chunk:
+        z = _columns(x).astype(float) if self.units is None else self.units.encode(_columns(x))
+        return x._replace(values=z) if isinstance(x, Gappy) else z
 
     def to_data_units(self, params: KMeansParams) -> KMeansParams:
         return params if self.units is None else KMeansParams(self.units.to_data(params.centers))
@@ -173,14 +215,17 @@ class KMeans(Model):
         return KMeansParams(np.full((self.k, self.width or 0), np.nan))  # type: ignore[arg-type]
 
     def split(self, x: PyTree) -> Iterator[tuple[Any, PyTree]]:
-        return group_rows(x, correlated=False)
+        for index, group in group_rows(x, correlated=False):
+            wide = not isinstance(group, Gappy) and x.shape[1] >= kernels.MIN_ROW_MAJOR
+            yield index, RowMajor(group) if wide else group
 
     def with_gaps(self, x: PyTree) -> Gappy:
         return Gappy(x, jnp.zeros((len(x), 0), jnp.int32))
 
     def cost(self, x: PyTree, anchored: bool) -> Cost:
-        d = _values(x).shape[1]
-        return Cost(shared=d, own=self.k + 4 * d * anchored, flops=2 * self.k * d)
+        d = jax.tree.leaves(x)[0].shape[1]
+        own = (2 * self.k + 2 * d if anchored else self.k / 2) + 8
+        return Cost(shared=d / 4, own=own, flops=2 * self.k * d)
 
     # Results.
 

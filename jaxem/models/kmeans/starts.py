@@ -1,25 +1,116 @@
 """Greedy k-means++, on a sample that misses no group worth a centre."""
 
+import dataclasses
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxem.core.chunks import Rows
-from jaxem.core.numerics import safe_divide
+from jaxem.core.chunks import Rows, n_rows
+from jaxem.core.data import SCAN_CELLS, Dataset
+from jaxem.core.numerics import in_any_batch, safe_divide
+from jaxem.core.units import Units
 from jaxem.families.gaussian.gaps import zero_filled
 from jaxem.models import seeding
+from jaxem.models.kmeans.kernels import MAX_DIRECT
 
 STRATEGIES = ("kmeans++", "rows")
+GREEDY = 0
+
+# Distances that guide the sample are to this many random rows a centre, and at most this many more.
+LANDMARKS_PER_CENTER, MAX_EXTRA_LANDMARKS = 4, 128
+# Candidates are compared in float32 while its error is under this share of the inertia.
+MAX_JUDGING_ERROR = 1e-3
+
+
+def _reach(data: Dataset, units: Units, k: int) -> np.ndarray:
+    """Each row's squared distance to the nearest of some random rows."""
+    count = min(LANDMARKS_PER_CENTER * k, k + MAX_EXTRA_LANDMARKS)
+    landmarks = np.nan_to_num(units.to_working(data.sample(count).x))
+    norms, reach = (landmarks**2).sum(axis=1, keepdims=True), np.empty(len(data))
+    size = max(1, SCAN_CELLS // 8 // max(landmarks.shape))
+    for start in range(0, len(data), size):
+        z = units.to_working(data.take(slice(start, start + size)).x)
+        z[np.isnan(z)] = 0
+        distances = (-2 * landmarks) @ z.T
+        distances += norms
+        reach[start : start + size] = distances.min(axis=0) + np.einsum("nd,nd->n", z, z)
+    return np.maximum(reach, 0)
+
+
+def importance_sample(data: Dataset, units: Units, k: int, size: int) -> Rows:
+    """About `size` weighted rows, on which any centres have about the inertia they have on all.
+
+    Half of the chance goes by weight and half by distance from the bulk, so that a few far rows
+    are not missed, as they would be by a plain sample.
+    """
+    if len(data) <= size:
+        return data.take(slice(None))
+    weights = np.ones(len(data)) if data.weights is None else data.weights / data.weights.max()
+    reach = _reach(data, units, k)
+    boost = 1 + reach / (np.average(reach, weights=weights) or 1)
+    # `sample` takes the row numbers of the caller's data, among which some may be set aside.
+    by_number = np.ones(n_rows(data.x))
+    by_number[slice(None) if data.kept is None else data.kept] = boost
+    rows = dataclasses.replace(data, x=(data.x, by_number), weights=weights * boost).sample(size)
+    return rows._replace(x=rows.x[0], weights=rows.weights / rows.x[1])
+
+
+def _judge_by_product(points: seeding.Points, weights: Array) -> Callable[[Array, Array], Array]:
+    """The inertia that each candidate would leave: by one float32 product, where that will do."""
+    middle = points @ weights
+    rough = (points - middle[:, None]).astype(jnp.float32)
+    norms = (rough**2).sum(axis=0)
+    error = jnp.finfo(jnp.float32).eps * (norms @ weights)
+
+    def judge(candidates: Array, nearest: Array) -> Array:
+        def by_product() -> Array:
+            shifted = (candidates - middle).astype(jnp.float32)
+            distances = (shifted**2).sum(axis=1)[:, None] + norms - 2 * shifted @ rough
+            return jnp.minimum(nearest, distances) @ weights
+
+        def by_differences() -> Array:
+            def left(candidate: Array) -> Array:
+                return jnp.minimum(nearest, seeding.direct_distances(candidate, points)) @ weights
+
+            return jax.lax.map(left, candidates)
+
+        # Missing cells make the error NaN.
+        doubtful = ~(error < MAX_JUDGING_ERROR * jnp.where(weights > 0, nearest, 0) @ weights)
+        return jax.lax.cond(in_any_batch(doubtful), by_differences, by_product)
+
+    return judge
+
+
+def _means(shares: Float[Array, "k n"], points: seeding.Points) -> Float[Array, "k d"]:
+    """Over the cells that are present; NaN where none is."""
+    seen = shares @ (~jnp.isnan(points)).T.astype(shares.dtype)
+    return safe_divide(shares @ zero_filled(points).T, seen, jnp.nan)
 
 
 def draw_centers(
-    key: PRNGKeyArray, rows: Rows, strategy: Array, given: Float[Array, "k d"]
+    key: PRNGKeyArray, rows: Rows, k: int, strategy: Array, given: Float[Array, "k d"] | None
 ) -> Float[Array, "k d"]:
-    """Centres for the rows of `given` that have a NaN. A labelled class starts at its mean."""
-    k, points = len(given), rows.x.astype(float)
+    """Centres that keep the entries of `given` that are not NaN, and suit them."""
+    points, weights = rows.x, rows.weights / rows.weights.sum()
+    middle = zero_filled(_means(weights[None], points)[0])
+    nearest = jnp.full(len(weights), jnp.inf, points.dtype)
+    known = jnp.full((k, len(points)), jnp.nan, points.dtype) if given is None else given
     if rows.labels is not None:
-        shares = (rows.labels == jnp.arange(k)[:, None]) * rows.weights
-        means = safe_divide(shares @ zero_filled(points).T, shares @ ~jnp.isnan(points).T)
-        given = jnp.where(jnp.isnan(given) & shares.any(axis=1, keepdims=True), means, given)
+        shares = (rows.labels == jnp.arange(k)[:, None]) * weights
+        known = jnp.where(jnp.isnan(known), _means(shares, points), known)
+        labelled = shares.any(axis=1, keepdims=True)
+        known = jnp.where(labelled & jnp.isnan(known), middle, known)
+    if given is not None or rows.labels is not None:
+
+        def closer(nearest: Array, center: Array) -> tuple[Array, None]:
+            near = jnp.minimum(nearest, seeding.direct_distances(center, points))
+            return jnp.where(jnp.isnan(center).any(), nearest, near), None
+
+        nearest = jax.lax.scan(closer, nearest, known)[0]
     uniform = jax.random.uniform(key, (k, seeding.n_trials(k)), points.dtype)
-    return seeding.plus_plus(uniform, zero_filled(points), rows.weights, given, strategy == 0)
+    judge = _judge_by_product(points, weights) if len(points) > MAX_DIRECT else None
+    greedy = strategy == GREEDY
+    return seeding.plus_plus(uniform, points, weights, known, nearest, greedy, judge, middle)
