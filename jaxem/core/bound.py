@@ -96,10 +96,16 @@ def sweep(model: Model, eta: PyTree, block: Block, sums: Sums) -> Sums:
         value += (model.log_base(rows) * rows.weights).sum()
         return Sums(sums.value + value, sums.weight + rows.weights.sum(), stats)
 
-    if block.used is not None:
-        return jax.lax.fori_loop(0, block.used, add_chunk, sums)
-    # A loop of known length, which the caller may differentiate without keeping every chunk.
-    return jax.lax.fori_loop(0, len(block.rows.weights), jax.checkpoint(add_chunk), sums)
+    def add_all(sums: Sums) -> Sums:
+        if block.used is not None:
+            return jax.lax.fori_loop(0, block.used, add_chunk, sums)
+        # A loop of known length, which the caller may differentiate without keeping every chunk.
+        return jax.lax.fori_loop(0, len(block.rows.weights), jax.checkpoint(add_chunk), sums)
+
+    if sums.stats is None:
+        return add_all(sums)
+    sums = add_all(sums._replace(stats=model.open_tally(prepared, sums.stats)))
+    return sums._replace(stats=model.close_tally(prepared, sums.stats))
 
 
 def make_bound(

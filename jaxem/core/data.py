@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,18 +14,21 @@ from jaxem.core.chunks import Rows, n_rows
 
 # Cells read at a time by checks that go through all the data.
 SCAN_CELLS = 1 << 20
+# Tables up to this size are read as float64, so that both float types share compiled programs.
+SMALL_CELLS = 1 << 14
 # Rows of each known class that a sample always includes.
 ROWS_PER_LABEL = 32
 
 
-def _native(values: Any) -> Any:
+def _native(values: Any, widen: bool) -> Any:
     """A slice in a type that JAX takes, without changing any value that float64 can hold."""
     if isinstance(values, jax.Array) and not isinstance(values, jax.core.Tracer):
         values = np.asarray(values)
     if not isinstance(values, np.ndarray):
         return values
     if jax.dtypes.issubdtype(values.dtype, np.floating):
-        return values.astype(np.float32 if values.itemsize <= 4 else np.float64, copy=False)
+        narrow = values.itemsize <= 4 and not widen
+        return values.astype(np.float32 if narrow else np.float64, copy=False)
     return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
@@ -42,6 +46,11 @@ class Dataset:
 
     def __len__(self) -> int:
         return n_rows(self.x) if self.kept is None else len(self.kept)
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The number of cells in a row."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.x))
 
     @functools.cached_property
     def total_weight(self) -> float:
@@ -75,7 +84,8 @@ class Dataset:
     def take(self, positions: slice | np.ndarray) -> Rows:
         """The rows at increasing positions."""
         numbers = positions if self.kept is None else self.kept[positions]
-        x = jax.tree.map(lambda leaf: _native(leaf[numbers]), self.x)
+        widen = len(self) * self.width <= SMALL_CELLS
+        x = jax.tree.map(lambda leaf: _native(leaf[numbers], widen), self.x)
         return Rows(
             x,
             np.ones(n_rows(x)) if self.weights is None else self.weights[positions],
@@ -84,8 +94,7 @@ class Dataset:
 
     def scan(self) -> Iterator[tuple[int, Rows]]:
         """Every row once, as (first position, rows) in slices of a few megabytes."""
-        cells = sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(self.x))
-        size = max(1, SCAN_CELLS // max(cells, 1))
+        size = max(1, SCAN_CELLS // max(self.width, 1))
         for start in range(0, len(self), size):
             yield start, self.take(slice(start, start + size))
 

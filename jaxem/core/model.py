@@ -107,6 +107,14 @@ class Model(Module):
         """What `statistics` is given in place of eta. It is made once for many chunks."""
         return eta
 
+    def open_tally(self, prepared: PyTree, totals: PyTree) -> PyTree:
+        """What `statistics` adds to in place of `totals`, over the chunks of one block."""
+        return totals
+
+    def close_tally(self, prepared: PyTree, tally: PyTree) -> PyTree:
+        """The totals again, after the block."""
+        return tally
+
     def statistics(self, eta: PyTree, rows: Rows, totals: PyTree) -> tuple[Array, PyTree]:
         """One chunk's weighted `log_partition`, and `totals` plus its gradient.
 

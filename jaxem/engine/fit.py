@@ -33,7 +33,7 @@ def _check_dtype(dtype: Any) -> str | None:
     return checks.one_of("dtype", dtype, ("float32", "float64"))
 
 
-def _check_device(devices: Any) -> Any:
+def check_device(devices: Any) -> Any:
     if isinstance(devices, str):
         return jax.devices(checks.one_of("devices", devices, ("cpu", "gpu")))[0]
     chosen = list(devices) if isinstance(devices, list | tuple) else [devices]
@@ -108,7 +108,7 @@ def fit(
     numbers = np.arange(_count_restarts(restarts, starts, bound.default_restarts(data)))
     tol = bound.default_tol(data) if tol is None else tol
     tol = loop.default_tol(data.total_weight, data.row_weight) if tol is None else tol
-    device = _check_device(devices)
+    device = check_device(devices)
 
     with double_precision(), contextlib.closing(Monitor(progress)) as monitor:
         runner = Runner(bound, data, algorithm, len(numbers), dtype, device)

@@ -24,7 +24,7 @@ class Traces(NamedTuple):
         return self.values[self.offsets[restart] : self.offsets[restart + 1]]
 
 
-def _interactive() -> bool:
+def interactive() -> bool:
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
@@ -34,7 +34,9 @@ class Monitor:
     def __init__(self, progress: bool | None) -> None:
         self._entries: list[tuple[np.ndarray, Log]] = []
         self._bar: Any = None
-        wanted = _interactive() if progress is None else progress
+        if progress not in (None, True, False):
+            raise ValueError(f"progress must be True, False or None, not {progress!r}.")
+        wanted = interactive() if progress is None else progress
         delay = BAR_DELAY if progress is None else 0
         self._show_from = time.monotonic() + delay if wanted else np.inf
 

@@ -35,12 +35,11 @@ class Facts(NamedTuple):
     def of(cls, runner: Runner, tol: float) -> Self:
         """The facts of a run."""
         data = runner.data
-        width = sum(int(np.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(data.x))
         return cls(
             len(data),
             data.total_weight,
             data.row_weight,
-            width,
+            data.width,
             data.columns,
             runner.model.data_notes(data),
             runner.algorithm.name,
