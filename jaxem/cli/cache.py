@@ -21,7 +21,7 @@ def configure(enabled: bool) -> None:
     if not enabled:
         jax.config.update("jax_enable_compilation_cache", False)
         return
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         try:
             # JAX runs what it finds there, so nobody else may write to it.
             (place := folder()).mkdir(mode=0o700, parents=True, exist_ok=True)

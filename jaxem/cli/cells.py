@@ -15,7 +15,7 @@ class Cells(NamedTuple):
     frame: pd.DataFrame
     unnamed: frozenset[str] = frozenset()
     """The columns whose names were made up."""
-    index: Sequence[str] = ()
+    row_labels: Sequence[str] = ()
     """The columns of row labels that R or pandas wrote."""
     decimal: str = "."
     has_header: bool = True

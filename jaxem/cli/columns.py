@@ -45,8 +45,9 @@ def _thousands_mark(cells: pd.Series, plain: pd.Series, decimal: str) -> str:
     marked = cells[~plain]
     marked = marked[marked.str.fullmatch(spelling.grouped(mark, decimal))]
     proven = marked.str.contains(rf"[{mark}][0-9]{{3}}[.,]").any()
-    whole = not cells[plain].str.contains(decimal, regex=False).any()
-    return mark if proven or (whole and len(marked) > plain.sum()) else ""
+    # Beside 1,200 the other numbers are whole and need no mark themselves.
+    consistent = cells[plain].str.fullmatch("[-+]?[0-9]{1,3}").all()
+    return mark if proven or consistent else ""
 
 
 def _parse_text(column: pd.Series, decimal: str, thousands: str, missing: frozenset[str]) -> Column:
@@ -108,9 +109,10 @@ def select(names: list[str], options: ReadOptions) -> tuple[list[str], str | Non
     if options.weights is not None:
         weights = names[_look_up(options.weights, names, "--weights")]
     chosen = _expand(options.columns, names, "--columns") or names
-    left_out = dict.fromkeys(sorted(set(names) - set(chosen), key=names.index), "not chosen")
-    left_out |= dict.fromkeys(_expand(options.exclude, names, "--exclude"), "excluded")
-    left_out.pop(weights, None)  # type: ignore[arg-type]
+    wanted = {*chosen, weights}
+    left_out = {name: "not chosen" for name in names if name not in wanted}
+    excluded = _expand(options.exclude, names, "--exclude")
+    left_out |= {name: "excluded" for name in excluded if name != weights}
     chosen = [name for name in chosen if name not in left_out and name != weights]
     if not chosen:
         raise ValueError("--columns, --exclude and --weights leave no column to fit.")
@@ -127,7 +129,7 @@ def why_not_data(name: str, column: Column, cells: Cells) -> str | None:
     """Why a column is not fitted unless it is asked for, if it is not."""
     if not (column.n_numbers or column.bad.any()):
         return "empty"
-    if name in cells.index:
+    if name in cells.row_labels:
         return "an index"
     if not column.mostly_numeric:
         if column.n_numbers:

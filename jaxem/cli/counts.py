@@ -29,7 +29,7 @@ class Counts:
     @property
     def weights(self) -> np.ndarray | None:
         """The weight of each document."""
-        return self.table and self.table.weights
+        return self.table.weights if self.table else None
 
     def describe(self) -> list[str]:
         """Lines that say what is fitted."""
@@ -47,7 +47,7 @@ class Counts:
 
 def _read_sparse(name: str) -> sparse.csr_array:
     content = io.BytesIO(files.read_bytes(name))
-    if files.format_of(name) == ".mtx":
+    if files.format_of(name) != ".npz":
         try:
             return sparse.csr_array(scipy.io.mmread(content))
         except (ValueError, OverflowError) as error:

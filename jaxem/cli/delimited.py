@@ -13,6 +13,9 @@ from jaxem.cli.options import ReadOptions
 
 # What pandas and readr call a column without a name, which stays when the table is saved again.
 MADE_UP_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|\.\.\.\d+|")
+# Before 3.1, pandas' default parser of floats could lose digits.
+_PANDAS = tuple(map(int, pd.__version__.split(".")[:2]))
+EXACT_FLOATS = {"float_precision": "round_trip"} if _PANDAS < (3, 1) else {}
 LONGEST_CELL = 2**31 - 1
 
 
@@ -76,7 +79,7 @@ def _check_widths(
     while needed and frame.iloc[:, needed - 1].isna().all():
         needed -= 1
     short = frame[(counts[frame.index - 1] < needed) & ~among(frame.index, options.keep_rows)]
-    # A single cell is a note, or else is judged as a cell of the first column.
+    # A row of a single cell of text is a note, which moves no number.
     lone_text = (counts[short.index - 1] == 1) & ~short[0].astype(str).str.match(r"[-+.\d]")
     for row in short.index[_filled(short) & ~lone_text][:1]:
         raise ValueError(
@@ -110,8 +113,8 @@ def read_cells(content: bytes, options: ReadOptions, missing: frozenset[str]) ->
             skipinitialspace=True,
             na_values=["", "NA", "NaN", "nan"],
             keep_default_na=False,
-            float_precision="round_trip",
             low_memory=False,
+            **EXACT_FLOATS,
         ).set_axis(numbers[wanted])
     except ValueError:
         _count_cells(content, found.sep, strict=True)
@@ -134,7 +137,7 @@ def read_cells(content: bytes, options: ReadOptions, missing: frozenset[str]) ->
     return Cells(
         frame.iloc[:, : len(names)].set_axis(distinct, axis=1),
         frozenset(made for made, name in zip(distinct, names, strict=True) if not name),
-        distinct[:1] if found.header and len(names) > 1 and not names[0] else (),
+        distinct[: next((j for j, name in enumerate(names) if name), 0)],
         found.decimal,
         bool(found.header),
         notes,

@@ -25,11 +25,13 @@ OPENERS: dict[str, Callable[..., IO[bytes] | gzip.GzipFile]] = {
     ".xz": lzma.open,
 }
 PARQUET = (".parquet", ".pq")
-SPARSE = (".npz", ".mtx")
+SPARSE = (".npz", ".mtx", ".mm")
 NOT_READ = dict.fromkeys((".xls", ".xlsx", ".ods", ".numbers"), "a spreadsheet; save it as CSV")
 NOT_READ |= dict.fromkeys((".json", ".jsonl"), "JSON; save it as CSV")
 NOT_READ |= dict.fromkeys(SPARSE, "for word counts, with --model plsa or lda")
 NOT_READ[".zip"] = "an archive; unpack it"
+# Formats go by the name. These beginnings only keep one from being taken for text.
+SIGNATURES = {b"%%MatrixMarket": ".mtx", b"PAR1\x15": ".parquet", b"\x93NUMPY": ".npy"}
 COLUMN_OPTIONS = ("columns", "exclude", "weights")
 ROW_OPTIONS = ("skip_rows", "keep_rows", "na")
 
@@ -65,6 +67,14 @@ def read_bytes(name: str) -> bytes:
             raise ValueError(f"cannot be read: {error}.") from None
 
 
+def _read_text(name: str, options: ReadOptions, missing: frozenset[str]) -> Cells:
+    content = read_bytes(name)
+    for signature, ending in SIGNATURES.items():
+        if content.startswith(signature):
+            raise ValueError(f"this format is read only from a file whose name ends in {ending}.")
+    return delimited.read_cells(content, options, missing)
+
+
 def _from_frame(frame: pd.DataFrame, options: ReadOptions) -> Cells:
     """The cells of a format that has typed columns. Its first row of data is row 1."""
     check_spans(options.skip_rows, len(frame))
@@ -75,7 +85,7 @@ def _from_frame(frame: pd.DataFrame, options: ReadOptions) -> Cells:
     frame = frame[~among(frame.index, options.skip_rows)]
     if frame.empty:
         raise ValueError("there are no rows of data.")
-    return Cells(frame, index=names[:levels])
+    return Cells(frame, row_labels=names[:levels])
 
 
 def _read_parquet(name: str) -> pd.DataFrame:
@@ -139,8 +149,7 @@ def read_table(name: str, options: ReadOptions) -> Table:
         if ending in NOT_READ:
             raise ValueError(f"a {ending} file is {NOT_READ[ending]}.")
         if ending not in (".npy", *PARQUET):
-            cells = delimited.read_cells(read_bytes(name), options, missing)
-            return table.from_cells(cells, options, missing)
+            return table.from_cells(_read_text(name, options, missing), options, missing)
         content = _map_array(name) if ending == ".npy" else _read_parquet(name)
         if isinstance(content, np.ndarray) and not content.dtype.names:
             return _from_array(content, options)

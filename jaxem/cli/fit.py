@@ -1,9 +1,11 @@
 """Fit a model to a file, and print a summary."""
 
 import argparse
+import dataclasses
 import re
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jaxem
 from jaxem.cli import cache, models, options
@@ -63,6 +65,12 @@ def _fit(args: argparse.Namespace, choice: models.Choice, source: "Table | Count
             raise ValueError(re.sub(r"^(x|counts)(?= )", lambda _: name, str(error))) from None
 
 
+def _with_words(fit: "jaxem.Fit", words: Sequence[str] | None) -> "jaxem.Fit":
+    """The fit with names for its columns, which a sparse matrix cannot carry."""
+    facts = fit.restarts.facts._replace(columns=tuple(words) if words else None)
+    return dataclasses.replace(fit, restarts=dataclasses.replace(fit.restarts, facts=facts))
+
+
 def run(args: argparse.Namespace) -> None:
     """Read, fit and print."""
     choice = models.choose(args)
@@ -78,20 +86,19 @@ def run(args: argparse.Namespace) -> None:
     if not args.json:
         print(*source.describe(), "", sep="\n", flush=True)
     fit = _fit(args, choice, source)
-
-    extra: dict[str, Any] = {}
     if isinstance(source, counts.Counts):
-        from jaxem.models.topics.corpus import top_words
+        fit = _with_words(fit, source.vocabulary)
 
-        n = args.top or models.TOP_WORDS
-        extra["top_words"] = top_words(fit.params.topic_word, source.vocabulary, n)
     if args.json:
         from jaxem.cli import report
 
-        print(
-            report.as_json({"data": source.record(), **report.of_fit(fit, choice.scores), **extra})
-        )
+        record = {"data": source.record(), **report.of_fit(fit, choice.scores)}
+        if choice.topics:
+            record["top_words"] = fit.top_words(**({"n": args.top} if args.top else {}))
+        print(report.as_json(record))
         return
     print(fit)
-    for j, words in enumerate(extra.get("top_words", ())):
-        print("\n" * (j == 0) + f"Topic {j}:", ", ".join(map(str, words)))
+    if args.top:
+        print()
+        for j, words in enumerate(fit.top_words(n=args.top)):
+            print(f"Topic {j}:", ", ".join(map(str, words)))

@@ -25,12 +25,15 @@ SUM_TOLERANCE = 1e-3
 # Among fewer rows, one may be the sum of the others by chance.
 SUM_TERMS = 3
 SENTINELS = (-999, -9999, -99999, -999.9, -999.99)
+# A spreadsheet may save dates as day numbers, which only the name gives away.
+DATE_NAME = re.compile(r"(?i)(.*[ _.])?(date|datetime|timestamp)([ _.].*)?")
 MOST_SHOWN = 20
+LONGEST_SHOWN = 40
 
 
 def _shown(cell: object) -> str:
     cell = str(cell).strip()
-    return repr(cell if len(cell) <= 40 else cell[:37] + "...")
+    return repr(cell if len(cell) <= LONGEST_SHOWN else cell[:LONGEST_SHOWN] + "...")
 
 
 def _labelled_totals(cells: Cells) -> dict[int, str]:
@@ -112,21 +115,24 @@ def refuse_bad_cells(cells: Cells, columns: dict[str, Column]) -> None:
             + f", or --header {row} if it has the column names" * at_top
             + "."
         )
-    other = spelling.OTHER_MARK[cells.decimal]
+    mend, other = "mend it", spelling.OTHER_MARK[cells.decimal]
     if re.fullmatch(spelling.grouped(other, cells.decimal), cell):
         way_out = f"--thousands {other} if that is what {other!r} marks"
     elif spelling.marks_of(cell):
         way_out = f"--decimal {other} if the other numbers are written so too"
     elif at_top and not cells.has_header:
         way_out = f"--header {row} if that row has the column names"
-    elif like_number or len(cell) > 40:
+    elif like_number:
+        mend = "write plain numbers, with no unit, bound or bracket"
+        way_out = f"--skip-rows {list_rows(frame.index[column.bad], MOST_SHOWN)}"
+    elif len(cell) > LONGEST_SHOWN:
         way_out = f"--skip-rows {row}"
     else:
         way_out = f"--na {cell!r} if it means missing, or --skip-rows {row}"
     count = f" ({column.bad.sum():,} such cells)" * int(column.bad.sum() > 1)
     raise ValueError(
         f"row {row}, column {name!r} has {_shown(cell)}, which is not a number{count}; "
-        f"mend it, or say {way_out}, or --exclude {name!r}."
+        f"{mend}, or say {way_out}, or --exclude {name!r}."
     )
 
 
@@ -156,6 +162,8 @@ def doubts(columns: dict[str, Column]) -> list[str]:
     for name, column in columns.items():
         if counts_up(column):
             found.append(f"{name!r} counts up like row numbers; --exclude leaves it out.")
+        elif DATE_NAME.fullmatch(name):
+            found.append(f"{name!r} may be dates saved as numbers; --exclude leaves it out.")
         negative = column.values[column.values < 0]
         if len(negative) and negative[0] in SENTINELS and (negative == negative[0]).all():
             found.append(

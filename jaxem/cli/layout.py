@@ -62,7 +62,7 @@ def _width(rows: Rows) -> int:
 
 def _separator(sample: str, options: ReadOptions) -> str:
     """The one on which most rows agree; among equals, the one that leaves numbers whole."""
-    scores = {}
+    scores: dict[str, tuple[bool, int, int]] = {}
     for sep in SEPARATORS:
         rows = _split(sample, sep, options) if sep in sample else {}
         width = _width(rows)

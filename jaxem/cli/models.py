@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jaxem
 from jaxem.cli.options import at_least
 
-TOP_WORDS = 10
 LIKELIHOOD = ("objective", "log_likelihood", "bic", "aic", "n_params")
 TOPIC_OPTIONS = ("vocabulary", "top", "transpose")
 
@@ -30,9 +29,16 @@ class Choice(NamedTuple):
 MODELS = {
     "gaussian": Choice("GaussianMixture", LIKELIHOOD, ("covariance",)),
     "kmeans": Choice("KMeans", ("objective", "inertia")),
-    "plsa": Choice("PLSA", ("objective", "log_likelihood"), topics=True),
-    "lda": Choice("LDA", ("objective",), ("alpha", "eta"), topics=True),
+    "plsa": Choice("PLSA", ("objective", "log_likelihood"), ("alpha", "eta"), topics=True),
+    "lda": Choice("LDA", ("objective", "alpha"), ("alpha", "eta"), topics=True),
 }
+
+
+def _alpha(text: str) -> float | str:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number or auto, not {text!r}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,10 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("topic models (plsa and lda)").add_argument
     add("--vocabulary", metavar="FILE", help="the word of each column, one a line")
-    add("--top", type=at_least(1), metavar="N", help=f"words shown a topic (default: {TOP_WORDS})")
+    add("--top", type=at_least(1), metavar="N", help="list every topic with its N top words")
     add("--transpose", action="store_const", const=True, help="the matrix is words by documents")
-    add("--alpha", type=float, help="LDA's Dirichlet prior on a document's topics")
-    add("--eta", type=float, help="LDA's Dirichlet prior on a topic's words")
+    add("--alpha", type=_alpha, help="the Dirichlet prior on a document's topics; lda takes auto")
+    add("--eta", type=float, help="the Dirichlet prior on a topic's words")
 
 
 def choose(args: argparse.Namespace) -> Choice:

@@ -19,7 +19,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic | float):
-        return np.where(np.isfinite(value), np.asarray(value, object), None).tolist()
+        return np.ma.masked_array(value, ~np.isfinite(value)).tolist()
     return value
 
 
