@@ -14,7 +14,6 @@ from jaxem.core.chunks import Rows, n_rows
 
 # Cells read at a time by checks that go through all the data.
 SCAN_CELLS = 1 << 20
-# Tables up to this size are read as float64, so that both float types share compiled programs.
 SMALL_CELLS = 1 << 14
 # Rows of each known class that a sample always includes.
 ROWS_PER_LABEL = 32
@@ -52,6 +51,11 @@ class Dataset:
         """The number of cells in a row."""
         return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.x))
 
+    @property
+    def small(self) -> bool:
+        """Whether compiles cost more than passes. Both float types are then read as float64."""
+        return len(self) * self.width <= SMALL_CELLS
+
     @functools.cached_property
     def total_weight(self) -> float:
         """The number of rows, counted with their weights."""
@@ -84,8 +88,7 @@ class Dataset:
     def take(self, positions: slice | np.ndarray) -> Rows:
         """The rows at increasing positions."""
         numbers = positions if self.kept is None else self.kept[positions]
-        widen = len(self) * self.width <= SMALL_CELLS
-        x = jax.tree.map(lambda leaf: _native(leaf[numbers], widen), self.x)
+        x = jax.tree.map(lambda leaf: _native(leaf[numbers], self.small), self.x)
         return Rows(
             x,
             np.ones(n_rows(x)) if self.weights is None else self.weights[positions],

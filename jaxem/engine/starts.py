@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxem.core import checks
 from jaxem.core.chunks import Rows, n_rows, round_up
+from jaxem.core.compiling import program
 from jaxem.core.data import Dataset
 from jaxem.core.leaves import overlay, read_params
 from jaxem.core.model import Model, Params
@@ -37,7 +38,7 @@ def key_for(words: Array, number: Array) -> Array:
     return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), number)
 
 
-@jax.jit
+@program()
 def _draw(
     model: Model, rows: Rows, words: Array, numbers: Array, strategies: Array, given: Params
 ) -> Params:
@@ -117,7 +118,7 @@ class Starts(NamedTuple):
         def batch(start: int) -> Params:
             some = np.resize(numbers[start : start + size], size).astype(np.uint32)
             arguments = self.words, some, self._strategies(some), self._given(some)
-            return jax.device_get(_draw(self.model, rows, *arguments))
+            return jax.device_get(_draw(self.model, rows, *arguments, small=data.small))
 
         shares = np.array_split(range(0, len(numbers), size), workers)
         done = in_parallel(lambda w: [batch(int(start)) for start in shares[w]], workers)

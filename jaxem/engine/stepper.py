@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxem.algorithms import Algorithm
 from jaxem.core import bound as bounds
 from jaxem.core.chunks import Block
+from jaxem.core.compiling import program
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, tree_where
 from jaxem.engine.feed import Feed, in_parallel
@@ -23,7 +24,7 @@ LOOP_SECONDS, HOST_SECONDS = 0.1, 1.0
 # A visit to the host copies the state several times, which should stay a small part of the work.
 VISIT_BYTES_PER_SECOND = 1e9
 
-_jit = functools.partial(jax.jit, static_argnames=["precision"])
+_program = functools.partial(program, static_argnames=["precision"])
 
 
 class Log(NamedTuple):
@@ -55,7 +56,7 @@ def step(
     return advance(algorithm, state, bound, bound.model.amplification(bound.params), limits)
 
 
-@_jit
+@_program()
 def _segment(
     model: Model,
     algorithm: Algorithm,
@@ -95,7 +96,7 @@ def _query(model: Model, params: Params, precision: Precision) -> _Query:
     return _Query(params, eta, bounds.rounded(eta, precision), local.amplification(params))
 
 
-@_jit
+@_program(threaded=True)
 def _open(
     model: Model, algorithm: Algorithm, state: State, precision: Precision
 ) -> tuple[State, _Query]:
@@ -108,7 +109,7 @@ def _no_sums(eta: Any, with_stats: bool) -> bounds.Sums:
     return jax.vmap(lambda eta: bounds.no_sums(eta, with_stats))(eta)
 
 
-@functools.partial(_jit, donate_argnames="sums")
+@_program(donate_argnames="sums")
 def _sweep(
     model: Model, query: _Query, block: Block, sums: bounds.Sums, precision: Precision
 ) -> bounds.Sums:
@@ -119,7 +120,7 @@ def _sweep(
     return jax.vmap(one)(query, sums)
 
 
-@_jit
+@_program(threaded=True)
 def _close(
     model: Model,
     algorithm: Algorithm,
@@ -165,6 +166,7 @@ class Stepper(NamedTuple):
                 np.int32(steps),
                 np.int32(keep),
                 self.precision,
+                small=self.feed.data.small,
             )
         )
         return state, Log(log.n_iter[:taken], log.objective[:taken])

@@ -1,0 +1,48 @@
+"""`jax.jit` for the programs that jaxem itself launches, with options that suit them on a CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# Where host threads share out the work, XLA should not hand each small operation to its own too.
+ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# These halve the compile, which is most of what a small fit costs, but they slow down scatters.
+QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
+
+
+@functools.cache
+def _exists(name: str, value: Any) -> bool:
+    """XLA's options come and go between releases."""
+    try:
+        jax.jit(lambda x: x, compiler_options={name: value}).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+class Program:
+    """A function that is jitted at its first use, and never from inside another jitted function."""
+
+    def __init__(self, function: Callable, threaded: bool, jit_options: dict[str, Any]) -> None:
+        self.function, self.threaded, self.jit_options = function, threaded, jit_options
+        self.jitted = functools.cache(self._jit)
+
+    def _jit(self, small: bool) -> Any:
+        wanted: dict[str, Any] = {}
+        if jax.default_backend() == "cpu":
+            wanted |= QUICK_COMPILE if small else WIDE_VECTORS
+            wanted |= ONE_THREAD if small or not self.threaded else {}
+        options = {name: value for name, value in wanted.items() if _exists(name, value)}
+        return jax.jit(self.function, compiler_options=options, **self.jit_options)
+
+    def __call__(self, *arguments: Any, small: bool = False) -> Any:
+        """Run it. `small` says that the compile will take longer than all the runs."""
+        return self.jitted(small)(*arguments)
+
+
+def program(*, threaded: bool = False, **jit_options: Any) -> Callable[[Callable], Program]:
+    """A decorator. `threaded` is for programs that run while the host's threads are idle."""
+    return lambda function: Program(function, threaded, jit_options)
