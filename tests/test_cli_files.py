@@ -90,6 +90,7 @@ SAME = {
     "title with a number": "Year,2009\nSource,LTER\n" + CLEAN,
     "padded title with a number": "Year,2009,,,\n" + CLEAN,
     "title of many commas": "a, b, c, d, e, f, g\n" + CLEAN,
+    "comments": "# a,b,c,d,e\n# 2009\n" + CLEAN,
     "group names": ",bill,,body,\n" + CLEAN,
     "sep line": "sep=;\n" + EUROPEAN,
     "footnote": CLEAN + "\nSource: LTER\n",
@@ -129,6 +130,7 @@ UNNAMED = {
     "savetxt": (savetxt(), "x0 x1 x2 x3"),
     "savetxt with names": (savetxt(header="a b c d"), "a b c d"),
     "savetxt with commas": (savetxt(header="a,b,c,d", delimiter=","), "a b c d"),
+    "savetxt with comments": (savetxt(header="made in 2009 1 2 3\nby me"), "x0 x1 x2 x3"),
     "pandas numbers": (pd.DataFrame(VALUES).to_csv(index=False), "0 1 2 3"),
     "pandas numbers and index": (pd.DataFrame(VALUES).to_csv(), "0 1 2 3"),
     "repeated names": ("s,a,a,a.1,\n" + BODY, "a a.2 a.1 x4"),
@@ -195,6 +197,13 @@ AMBIGUOUS = [
     ("a\n1,5\n2,25\n", {"--sep ';'": [1.5, 2.25]}),
     ("1,5\n2,25\n", {"--sep ';'": [1.5, 2.25], "--sep ','": [1, 2]}),
     ("0,1,2\n5,3,1\n", {"--header 1": [5], "--header none": [0, 5]}),
+    (
+        "4.1,4.3,4.8,5,5.5,6,7,9\n2,1,2,1,2,1,2,1\n",
+        {"--header 1": [2], "--header none": [4.1, 2]},
+    ),
+    ("a,b\n1.4,2.4\n2.4,7.4\n1.4,1.4\n5.3,11.1\n", {"--skip-rows 5": [1.4, 2.4, 1.4]}),
+    ("a,b\n1,2\n2,7\n1,1\n4,10\n3,3\n", {"--skip-rows 5": [1, 2, 1, 3]}),
+    ("1.5 2\n# 9 9\n2.5 7\n3 1\n", {"--skip-rows 2": [1.5, 2.5, 3]}),
     ("0\n5.5\n", {"--header 1": [5.5], "--header none": [0, 5.5]}),
     ("a\n1\n2\n4\n7\n", {"--skip-rows 5": [1, 2, 4], "--keep-rows 5": [1, 2, 4, 7]}),
     ("a,b\n1,2\n3\n4,5\n", {"--skip-rows 3": [1, 4], "--keep-rows all": [1, 3, 4]}),
@@ -249,6 +258,7 @@ def test_small_files(read, text, expected):
         ("a,b\n(1.5),2\n(3),4\n1,1\n", "", "no unit, bound or bracket"),
         ('a,b\n"1,20,000",2.5\n"2,40,000",4.5\n', "", "row 2, column 'a' has '1,20,000'"),
         ("%%MatrixMarket matrix coordinate\n2 2 1\n1 1 5\n", "", "name ends in .mtx"),
+        ('a,b\n="1.5",2\n="2.5",4\n', "", "row 2, column 'a' has"),
         ("a\0b\n", "", "not text"),
         (CLEAN, "--columns species", "column 'species' is text, such as 'Adelie'"),
         (CLEAN, "--columns Body_Mass", "did you mean 'body_mass_g'"),
@@ -268,6 +278,10 @@ def test_small_files(read, text, expected):
 def test_refusals(read, text, flags, message):
     with pytest.raises(ValueError, match=message):
         read(text, flags)
+
+
+def test_comment_mark_is_not_a_column_name(read):
+    assert read(savetxt(header="a b c d"), "--header 1").columns == ["a", "b", "c", "d"]
 
 
 def test_fault_far_below_the_rows_that_settle_the_layout(read):

@@ -129,7 +129,6 @@ def read_cells(content: bytes, options: ReadOptions, missing: frozenset[str]) ->
     _check_widths(frame, counts, len(names), found.sep, options)
 
     names = ["" if MADE_UP_NAME.fullmatch(name) else name for name in names]
-    names[0] = names[0].removeprefix("# ")
     distinct = distinct_names(names)
     notes = [f"the header is row {found.header}"] * (found.header > 1)
     notes += [f"no header, and the data begin at row {found.first}"] * (not found.header)

@@ -1,6 +1,7 @@
 """Refuse what is in a table but is not data: stray cells, and rows of units or totals."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,8 @@ STATISTIC_LABEL = re.compile(r"(?i)(?:mean|average|avg|median|std|sd|stdev|min|m
 FOOTER_ROWS = 8
 # A label on more than this share of the rows is a category.
 RARE = 0.2
-# Totals are often rounded.
-SUM_TOLERANCE = 1e-3
+# Totals and their terms are often rounded.
+CLOSE_SUM, ROUGH_SUM = 1e-3, 2e-2
 # Among fewer rows, one may be the sum of the others by chance.
 SUM_TERMS = 3
 SENTINELS = (-999, -9999, -99999, -999.9, -999.99)
@@ -54,33 +55,44 @@ def _labelled_totals(cells: Cells) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
-def _is_sum(x: np.ndarray, row: int) -> bool:
-    """Whether a row is the sum of all the others, in at least half of the columns that can tell."""
-    matches = telling = outlying = 0
-    for column in x.T:
-        others = np.delete(column, row)
-        others = others[~np.isnan(others) & (others != 0)]
-        if np.isnan(column[row]) or len(others) < SUM_TERMS:
-            continue
-        telling += 1
-        if abs(others.sum() - column[row]) < SUM_TOLERANCE * abs(column[row]):
-            matches += 1
-            outlying += abs(column[row]) > np.abs(others).max()
-    return outlying > 0 and 2 * matches >= telling
+def _is_sum(row: np.ndarray, others: np.ndarray, at_edge: bool) -> bool:
+    """Whether a row is the sum of the others, judged by the columns that can tell.
+
+    All of them may agree roughly. In the first or last row, half of them may agree closely.
+    """
+    # A row that is no larger than the others in any column may equal their sum by chance.
+    if not (np.abs(row) > np.fmax(np.fmax.reduce(others), -np.fmin.reduce(others))).any():
+        return False
+    others = np.nan_to_num(others)
+    telling = ~np.isnan(row) & (np.count_nonzero(others, axis=0) >= SUM_TERMS)
+    errors = np.abs(others.sum(axis=0) / row - 1)[telling]
+    if len(errors) > 1 and (errors < ROUGH_SUM).all():
+        return True
+    return at_edge and 2 * (errors < CLOSE_SUM).sum() >= len(errors) > 0
+
+
+def _unlabelled_totals(x: np.ndarray, filled: np.ndarray) -> Iterator[int]:
+    """The positions of a first row that sums the rest, and of a footer that sums those above."""
+    positions = np.flatnonzero(filled)
+    with np.errstate(all="ignore"):
+        if len(positions) > SUM_TERMS and _is_sum(x[positions[0]], x[positions[1] :], True):
+            yield positions[0]
+        for position in positions[SUM_TERMS:][-FOOTER_ROWS:]:
+            if _is_sum(x[position], x[:position], position == positions[-1]):
+                yield position
 
 
 def refuse_totals(cells: Cells, x: np.ndarray, options: ReadOptions) -> None:
-    """Refuse rows that are labelled as totals, and a first or last row that is one."""
+    """Refuse rows that are labelled as totals, or that add up as totals do."""
     numbers = cells.frame.index
     filled = ~np.isnan(x).all(axis=1)
     suspects = filled & ~among(numbers, options.keep_rows)
     labels = _labelled_totals(cells)
     found = {row: f"it says {_shown(label)}" for row, label in labels.items()}
     found = {row: why for row, why in found.items() if suspects[numbers.get_loc(row)]}
-    for position in np.flatnonzero(filled)[[0, -1]] if filled.any() and not found else ():
-        with np.errstate(over="ignore", invalid="ignore"):
-            if suspects[position] and _is_sum(x, position):
-                found[numbers[position]] = "it is the sum of the other rows"
+    for position in [] if found else list(_unlabelled_totals(x, filled)):
+        if suspects[position]:
+            found[numbers[position]] = "it is the sum of the other rows"
     for row, why in found.items():
         rows = list_rows(found, MOST_SHOWN)
         raise ValueError(

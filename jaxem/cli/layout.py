@@ -19,6 +19,8 @@ SAMPLE_LINES = 50
 BLANKS_AGREEMENT = 0.8
 # A decimal mark must show itself in this share of the cells that it would turn into thousands.
 MARK_SUPPORT = 0.1
+# This many numbers are in rising order by chance once in 40,320 rows.
+RISING_COLUMNS = 8
 
 Rows = dict[int, list[str]]
 
@@ -38,19 +40,24 @@ def for_parser(text: str, sep: str) -> str:
     """The text, with runs of blanks made one space where they are the separator."""
     if sep != BLANKS:
         return text
-    return re.sub(r"(?m)^(?:# )? ?| $", "", re.sub(r"[ \t]+", " ", text))
+    return re.sub(r"(?m)^ | $", "", re.sub(r"[ \t]+", " ", text))
 
 
 def _split(sample: str, sep: str, options: ReadOptions) -> Rows:
     """The rows that have any text, by number."""
     lines = io.StringIO(for_parser(sample, sep))
-    return {
+    rows = {
         number: [spelling.tidy(cell) for cell in cells]
         for number, cells in enumerate(csv.reader(lines, delimiter=sep, skipinitialspace=True), 1)
         if any(map(str.strip, cells))
         and number >= (options.header or 0)
         and (number == options.header or not any(number in span for span in options.skip_rows))
     }
+    if not options.header:
+        return _without_comments(rows, sep)
+    if sep == BLANKS and rows.get(options.header, [])[:1] == ["#"]:
+        del rows[options.header][0]
+    return rows
 
 
 def _width(rows: Rows) -> int:
@@ -58,6 +65,19 @@ def _width(rows: Rows) -> int:
     data = [row for row in rows.values() if any(map(marks_of, row))] or rows.values()
     counts = Counter(map(len, data))
     return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _without_comments(rows: Rows, sep: str) -> Rows:
+    """Drop the # lines at the top, except a last one that names the columns, as NumPy's does."""
+    marked = "#" if sep == BLANKS else "# "
+    rest = dict(itertools.dropwhile(lambda item: item[1][0].startswith(marked), rows.items()))
+    if not 0 < len(rest) < len(rows):
+        return rows
+    number, (first, *others) = list(rows.items())[-len(rest) - 1]
+    names = [*filter(None, [first.lstrip("# ")]), *others]
+    below = rest[min(rest)]
+    is_header = len(names) == len(below) and any(map(marks_of, below))
+    return {number: names} | rest if is_header and not any(map(marks_of, names)) else rest
 
 
 def _separator(sample: str, options: ReadOptions) -> str:
@@ -96,29 +116,41 @@ def _numeric_columns(rows: Rows, width: int, missing: frozenset[str]) -> list[in
     return found
 
 
+def _rises(row: list[str], numeric: list[int]) -> bool:
+    try:
+        values = [float(row[j].replace(",", ".")) for j in numeric]
+    except (ValueError, IndexError):
+        return False
+    return all(before < after for before, after in itertools.pairwise(values))
+
+
 def _numbers_are_names(number: int, rows: Rows, numeric: list[int]) -> bool:
     """Whether a first row such as 0,1,2 or 2019,2020,2021 is the header."""
     row = rows[number]
     numeric = [j for j in numeric if j < len(row) and (j or row[0])]
-    if not numeric or not all(re.fullmatch("[0-9]{1,9}", row[j]) for j in numeric):
-        return False
-    values = [int(row[j]) for j in numeric]
-    steps = {after - before for before, after in itertools.pairwise(values)}
-    below = (other[j] for other in rows.values() for j in numeric if j < len(other))
-    fractions = any(re.search("[.,][0-9]", cell) for cell in below)
-    from_zero = values == list(range(len(values)))
-    # What pandas writes for a frame whose columns have no names.
-    if from_zero and (not row[0] or (fractions and steps)):
-        return True
-    even = len(steps) == 1 and min(steps) > 0
-    # Any two numbers are evenly spaced, so a pair needs more to set it apart.
-    apart = len(values) > 2 or (steps == {1} and (fractions or values[0] >= 1000))
-    if not (from_zero or (even and apart)):
-        return False
-    raise ValueError(
-        f"row {number} ({', '.join(row[:4])}{', ...' * (len(row) > 4)}) may be column names or "
-        f"data; say --header {number} or --header none."
-    )
+    # Such as the wavelengths above a table of spectra.
+    doubtful = len(numeric) >= RISING_COLUMNS and [number] == [
+        other for other in rows if _rises(rows[other], numeric)
+    ]
+    if numeric and all(re.fullmatch("[0-9]{1,9}", row[j]) for j in numeric):
+        values = [int(row[j]) for j in numeric]
+        steps = {after - before for before, after in itertools.pairwise(values)}
+        below = (other[j] for other in rows.values() for j in numeric if j < len(other))
+        fractions = any(re.search("[.,][0-9]", cell) for cell in below)
+        from_zero = values == list(range(len(values)))
+        # What pandas writes for a frame whose columns have no names.
+        if from_zero and (not row[0] or (fractions and steps)):
+            return True
+        even = len(steps) == 1 and min(steps) > 0
+        # Any two numbers are evenly spaced, so a pair needs more to set it apart.
+        apart = len(values) > 2 or (steps == {1} and (fractions or values[0] >= 1000))
+        doubtful = doubtful or from_zero or (even and apart)
+    if doubtful:
+        raise ValueError(
+            f"row {number} ({', '.join(row[:4])}{', ...' * (len(row) > 4)}) may be column names "
+            f"or data; say --header {number} or --header none."
+        )
+    return False
 
 
 def _header(rows: Rows, width: int, numeric: list[int], missing: frozenset[str]) -> tuple[int, int]:

@@ -23,9 +23,9 @@ _TO_ASCII = str.maketrans(LOOKALIKES)
 # A number in any convention, perhaps with a currency, a bound or a unit. Such cells make a column
 # count as numeric, so that it is refused by row instead of being left out as text.
 NUMBER_LIKE = (
-    r"[-+(<>=~'$€£¥ ]*"
+    r"[-+(<>=~'\"$€£¥ ]*"
     rf"(?:[0-9]+(?:(?:,[0-9]{{2}})*[.,{GROUPING}][0-9]{{3}})*(?:[.,][0-9]*)?|[.,][0-9]+)"
-    r"(?:[eEdD][-+]?[0-9]+)?(?: ?[-%$€£¥)*]| ?°[CF]?| [A-Za-zµ/²³]{1,5}|[mck]?[mg]|m?s)?"
+    r"(?:[eEdD][-+]?[0-9]+)?(?: ?[-%$€£¥)*\"]| ?°[CF]?| [A-Za-zµ/²³]{1,5}|[mck]?[mg]|m?s)?"
 )
 
 
