@@ -31,7 +31,8 @@ def _stored(compute: Callable[[], Array], source: Array) -> Array:
     """
     like = jax.eval_shape(compute)
     sound = in_any_batch(~jnp.isnan(source[0, 0]))
-    return jax.lax.cond(sound, compute, lambda: jnp.zeros(like.shape, like.dtype))
+    flat = jax.lax.cond(sound, lambda: compute().ravel(), lambda: jnp.zeros(like.size, like.dtype))
+    return flat.reshape(like.shape)
 
 
 def _knockout(players: list[tuple[Array, Array]]) -> tuple[Array, Array]:
