@@ -50,10 +50,19 @@ def _thousands_mark(cells: pd.Series, plain: pd.Series, decimal: str) -> str:
     return mark if proven or consistent else ""
 
 
+def _has_decimal_points(cells: pd.Series) -> bool:
+    """Whether every cell is a number with a point or no mark, and most points cannot group."""
+    pointed = cells[cells.str.contains(".", regex=False)]
+    grouping = pointed.str.fullmatch(spelling.grouped(".", ",")).sum()
+    return 2 * grouping < len(pointed) and cells.str.fullmatch(spelling.plain(".")).all()
+
+
 def _parse_text(column: pd.Series, decimal: str, thousands: str, missing: frozenset[str]) -> Column:
     codes, distinct = pd.factorize(column.astype("string"))
     cells = pd.Series([spelling.tidy(cell) for cell in distinct.tolist()] + [""], dtype="string")
     there = ~cells.str.lower().isin(missing)
+    if decimal == "," and _has_decimal_points(cells[there]):
+        decimal, thousands = ".", ""
     plain = cells.str.fullmatch(spelling.plain(decimal)) & there
     thousands = thousands or _thousands_mark(cells, plain, decimal)
     marks = thousands + spelling.GROUPING
