@@ -229,6 +229,14 @@ class KMeans(Model):
 
     # Results.
 
+    def data_notes(self, data: Dataset) -> list[str]:
+        if data.labels is None or data.labels.min() < 0:
+            return []
+        return [
+            f"Cluster {j} is empty, so its centre means nothing: no row has the label {j}, or -1."
+            for j in np.setdiff1d(np.arange(self.k), data.labels)
+        ]
+
     def extras(self) -> dict[str, Callable[[Any], Any]]:
         return {"inertia": self._inertia}
 

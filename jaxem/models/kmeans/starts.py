@@ -103,6 +103,8 @@ def draw_centers(
         known = jnp.where(jnp.isnan(known), _means(shares, points), known)
         labelled = shares.any(axis=1, keepdims=True)
         known = jnp.where(labelled & jnp.isnan(known), middle, known)
+        # A labelled row would never join the centre that it seeded.
+        weights *= (rows.labels < 0) | (weights @ (rows.labels < 0) == 0)
     if given is not None or rows.labels is not None:
 
         def closer(nearest: Array, center: Array) -> tuple[Array, None]:
