@@ -12,7 +12,7 @@ from jaxem.core.chunks import Block, Rows
 from jaxem.core.numerics import safe_divide, tree_take
 from jaxem.models.topics import special, tokens
 from jaxem.models.topics.layout import Bags
-from jaxem.models.topics.tokens import Logits
+from jaxem.models.topics.tokens import Logits, Tally
 
 STEPS = 150
 # The power to which each token's posterior is raised, at the first step and the last.
@@ -56,10 +56,11 @@ def anneal(key: PRNGKeyArray, block: Block, k: int, steps: Array, given: Logits 
             )
         )
 
-        def add_chunk(j: Array, totals: Logits) -> Logits:
-            return tokens.add_counts(tables, tree_take(rows, j), totals)[1]
+        def add_chunk(j: Array, tally: Tally) -> Tally:
+            return tokens.add_counts(tables, tree_take(rows, j), tally)[1]
 
-        return jax.lax.fori_loop(0, len(weights), add_chunk, jax.tree.map(jnp.zeros_like, counts))
+        tally = tokens.open_tally(tables, jax.tree.map(jnp.zeros_like, counts))
+        return tokens.close_tally(tables, jax.lax.fori_loop(0, len(weights), add_chunk, tally))
 
     counts = jax.lax.fori_loop(0, steps + 1, step, first)
     doc_weights = jnp.zeros(n_docs).at[x.doc].add(x.first * weights)

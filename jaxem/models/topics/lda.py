@@ -72,10 +72,12 @@ class LDA(TopicModel):
 
     def natural(self, params: LDAParams) -> Logits:
         word = params.topic_word.T
+        if self.folding:
+            # New documents meet the mean topics: E[log p] of an unseen word is about -1 / eta.
+            return Logits(jnp.zeros((0, self.k)), jnp.log(word / word.sum(axis=0)))
         return Logits(
             dirichlet.expected_log(params.doc_topic),
-            # New documents meet the mean topics: E[log p] of an unseen word is about -1 / eta.
-            jnp.log(word / word.sum(axis=0)) if self.folding else dirichlet.expected_log(word, 0),
+            dirichlet.expected_log(word, axis=0),
             -dirichlet.divergence(params.doc_topic, jnp.asarray(self._alpha(params))),
         )
 

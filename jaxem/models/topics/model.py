@@ -19,7 +19,7 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, exact_products
 from jaxem.models.topics import annealing, corpus, tokens
 from jaxem.models.topics.layout import Bags, Documents, Pieces
-from jaxem.models.topics.tokens import Logits
+from jaxem.models.topics.tokens import Logits, Tables, Tally
 
 # The default tolerance in nats for each token, which is a relative error in the perplexity. Small
 # corpora can afford less, in proportion to their size.
@@ -59,6 +59,7 @@ class TopicModel(Model):
     strategies: ClassVar[tuple[str, ...]] = ("annealed",)
     default_strategies: ClassVar[int | None] = 1
     batch_starts: ClassVar[bool] = False
+    wide_vectors: ClassVar[bool] = False
 
     @abc.abstractmethod
     def from_counts(self, counts: Logits) -> Params:
@@ -74,17 +75,23 @@ class TopicModel(Model):
     def posterior(self, eta: Logits, rows: Rows) -> Float[Array, "k n"]:
         return self.fold(eta, rows.x)[0].T
 
-    def prepare(self, eta: Logits) -> tokens.Tables:
+    def prepare(self, eta: Logits) -> Tables:
         return tokens.tables(eta)
 
-    def statistics(self, eta: tokens.Tables, rows: Rows, totals: Logits) -> tuple[Array, Logits]:
+    def open_tally(self, prepared: Tables, totals: Logits) -> Tally:
+        return tokens.open_tally(prepared, totals)
+
+    def close_tally(self, prepared: Tables, tally: Tally) -> Logits:
+        return tokens.close_tally(prepared, tally)
+
+    def statistics(self, eta: Tables, rows: Rows, totals: Tally) -> tuple[Array, Tally]:
         return tokens.add_counts(eta, rows, totals)
 
     # Starts. Every document has parameters, so they see the whole corpus, already in chunks.
 
     def _start_rows(self, rows: Rows) -> Rows:
         floats = START_CHUNK_FLOATS["cpu" if jax.default_backend() == "cpu" else "other"]
-        size = round_up(floats // (self.k * rows.x.cells.words.shape[1]) + 1) // 2 or 1
+        size = round_up(floats // (self.k * rows.x.cells.words.shape[1]) + 1)
         return chunk(rows, min(size, round_up(n_rows(rows)))).rows
 
     def seed_rows(self, data: Dataset) -> Rows:

@@ -3,6 +3,7 @@
 `log_partition` is the definition. `add_counts` reaches its gradient with no exp for each token.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,10 @@ from jaxem.models.topics.layout import Pieces
 
 # Indices come from the corpus, whose shape `_check_shapes` has compared with the tables'.
 TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+# Rows that fill whole vector registers are faster to gather and add, even though they are longer.
+VECTOR = 8
+# The gathered factors of a batch of pieces stay in the cache of a core at this size.
+CPU_BATCH_FLOATS = 1 << 16
 
 
 class Logits(NamedTuple):
@@ -27,11 +32,19 @@ class Logits(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """Logits with their exponentials."""
+    """Logits with their exponentials, whose rows are padded with zeros."""
 
     logits: Logits
-    doc: Float[Array, "documents k"]
-    word: Float[Array, "words k"]
+    doc: Float[Array, "documents width"]
+    word: Float[Array, "words width"]
+
+
+class Tally(NamedTuple):
+    """The topic counts so far are `counts`, plus these sums times the tables."""
+
+    counts: Logits
+    doc: Float[Array, "documents width"]
+    word: Float[Array, "words width"]
 
 
 def _floor(dtype: Any) -> float:
@@ -41,9 +54,12 @@ def _floor(dtype: Any) -> float:
 
 def tables(logits: Logits) -> Tables:
     """Exponentials are floored, as a topic that underflowed for a word could never take it back."""
+    k = logits.doc.shape[1]
+    padding = -k % VECTOR if k > VECTOR // 2 else 0
 
     def factors(values: Array) -> Array:
-        floored = jnp.maximum(jnp.exp(values), _floor(values.dtype))
+        values = jnp.pad(values, ((0, 0), (0, padding)), constant_values=LOG_ZERO)
+        floored = jnp.exp(jnp.maximum(values, math.log(_floor(values.dtype))))
         return jnp.where(values < LOG_ZERO / 2, 0, floored)
 
     return Tables(logits, factors(logits.doc), factors(logits.word))
@@ -78,38 +94,79 @@ def log_partition(logits: Logits, x: Pieces) -> Float[Array, " n"]:
     return total if logits.once is None else total + x.first * logits.once[x.doc]
 
 
-def add_counts(tables: Tables, rows: Rows, totals: Logits) -> tuple[Array, Logits]:
-    """A chunk's weighted `log_partition`, and `totals` plus its expected topic counts."""
+def open_tally(tables: Tables, counts: Logits) -> Tally:
+    """A tally that stands at `counts`."""
+    return Tally(counts, jnp.zeros_like(tables.doc), jnp.zeros_like(tables.word))
+
+
+def close_tally(tables: Tables, tally: Tally) -> Logits:
+    """The topic counts that a tally stands at."""
+
+    def add(counts: Array, factors: Array, sums: Array) -> Array:
+        k = counts.shape[1]
+        return counts + factors[:, :k].astype(counts.dtype) * sums[:, :k]
+
+    return tally.counts._replace(
+        doc=add(tally.counts.doc, tables.doc, tally.doc),
+        word=add(tally.counts.word, tables.word, tally.word),
+    )
+
+
+def _scatter(sums: Any, docs: Array, words: Array, by_piece: Array, by_cell: Array) -> Any:
+    return sums._replace(
+        doc=sums.doc.at[docs].add(by_piece.astype(sums.doc.dtype), **TRUSTED),
+        word=sums.word.at[words].add(by_cell.astype(sums.word.dtype), **TRUSTED),
+    )
+
+
+def _batch_size(n: int, floats_each: int) -> int:
+    """How many of a chunk's `n` pieces to take at a time."""
+    most = CPU_BATCH_FLOATS // floats_each if jax.default_backend() == "cpu" else n
+    sizes = [size for size in range(most // 4 + 1, min(most, n) + 1) if n % size == 0]
+    return max(sizes, default=n if most else 1)
+
+
+def add_counts(tables: Tables, rows: Rows, tally: Tally) -> tuple[Array, Tally]:
+    """A chunk's weighted `log_partition`, and the tally with its expected topic counts."""
     x, logits, dtype = rows.x, tables.logits, tables.doc.dtype
     _check_shapes(logits, x)
     words, counts = x.cells.words, (x.cells.counts * rows.weights[:, None]).astype(dtype)
-    doc, word = tables.doc.at[x.doc].get(**TRUSTED), tables.word.at[words].get(**TRUSTED)
-    # Products, not sums of broadcasts, which XLA makes two to three times slower.
-    p = jnp.where(counts != 0, jnp.einsum("nck,nk->nc", word, doc), 1)
+    least = _floor(dtype) / jnp.finfo(dtype).eps
 
-    def add(totals: Logits, by_piece: Array, by_cell: Array) -> Logits:
-        return totals._replace(
-            doc=totals.doc.at[x.doc].add(by_piece.astype(totals.doc.dtype), **TRUSTED),
-            word=totals.word.at[words].add(by_cell.astype(totals.word.dtype), **TRUSTED),
+    def add_batch(tally: Tally, batch: tuple[Array, Array, Array]) -> tuple[Tally, Array]:
+        docs, words, counts = batch
+        doc, word = tables.doc.at[docs].get(**TRUSTED), tables.word.at[words].get(**TRUSTED)
+        # Sums are written as products, which XLA runs two to ten times faster on a CPU.
+        p = jnp.einsum("nck,nk->nc", word, doc)
+        # The barrier keeps XLA from repeating the division for every topic.
+        ratio = jax.lax.optimization_barrier(
+            jnp.where(p < least, 0, counts / jnp.maximum(p, least))
         )
+        by_piece = jnp.einsum("nc,nck->nk", ratio, word)
+        return _scatter(tally, docs, words, by_piece, ratio[..., None] * doc[:, None]), p
 
-    def by_products(totals: Logits) -> tuple[Array, Logits]:
-        ratio = counts / p
-        by_piece = doc * jnp.einsum("nc,nck->nk", ratio, word)
-        return jnp.log(p), add(totals, by_piece, ratio[..., None] * doc[:, None] * word)
+    size = _batch_size(len(words), words.shape[1] * tables.doc.shape[1])
+    batches = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), (x.doc, words, counts))
+    tally, p = jax.lax.scan(add_batch, tally, batches)
+    small = p.reshape(counts.shape) < least
+    p = jnp.where(small, 1, p.reshape(counts.shape))
+
+    # Small Dirichlet parameters can leave a token nothing but floored factors.
+    left = jnp.where(small, counts, 0)
 
     def by_logits(totals: Logits) -> tuple[Array, Logits]:
         token_logits = _token_logits(logits, x)
-        by_cell = counts[..., None] * jax.nn.softmax(token_logits)
-        log_p = jnp.where(counts != 0, _log_sums(token_logits), 0)
-        return log_p, add(totals, by_cell.sum(axis=1), by_cell)
+        by_cell = left[..., None] * jax.nn.softmax(token_logits)
+        value = jnp.vdot(left, jnp.where(left != 0, _log_sums(token_logits), 0))
+        return value, _scatter(totals, x.doc, words, by_cell.sum(axis=1), by_cell)
 
-    # Small Dirichlet parameters can leave a token nothing but floored factors.
-    underflows = in_any_batch((p < _floor(dtype) / jnp.finfo(dtype).eps).any())
-    log_p, totals = jax.lax.cond(underflows, by_logits, by_products, totals)
-    value = (counts * log_p).sum(axis=1).astype(totals.doc.dtype).sum()
-    if logits.once is None or totals.once is None:
-        return value, totals
-    weights = (x.first * rows.weights).astype(totals.once.dtype)
-    value += (weights * logits.once[x.doc]).sum()
-    return value, totals._replace(once=totals.once.at[x.doc].add(weights, **TRUSTED))
+    underflows = in_any_batch(jnp.vdot(left, small.astype(dtype)) > 0)
+    rest, totals = jax.lax.cond(
+        underflows, by_logits, lambda totals: (jnp.zeros((), dtype), totals), tally.counts
+    )
+    value = (jnp.vdot(counts, jnp.log(p)) + rest).astype(totals.doc.dtype)
+    if logits.once is not None and totals.once is not None:
+        weights = (x.first * rows.weights).astype(value.dtype)
+        value += weights @ logits.once.at[x.doc].get(**TRUSTED)
+        totals = totals._replace(once=totals.once.at[x.doc].add(weights, **TRUSTED))
+    return value, tally._replace(counts=totals)
