@@ -17,6 +17,7 @@ _EXPORTS = {
     "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
+    "jaxem.sampling": ["GibbsFit", "gibbs"],
 }
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
     from jaxem.models.topics import PLSA as PLSA
     from jaxem.models.topics import LDAParams as LDAParams
     from jaxem.models.topics import PLSAParams as PLSAParams
+    from jaxem.sampling import GibbsFit as GibbsFit
+    from jaxem.sampling import gibbs as gibbs
 else:
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_HOMES)
