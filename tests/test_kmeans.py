@@ -155,6 +155,12 @@ def test_scale_changes_nothing_but_the_scale(scale):
     assert repr(scaled.restarts) == repr(plain.restarts)
 
 
+def test_a_huge_constant_column_beside_a_tiny_one():
+    x = np.column_stack([np.full(600, 1e300), BLOBS.x[:, 0] * 1e-20])
+    plain = jaxem.fit(KMeans(3), BLOBS.x * [1, 0])
+    assert jaxem.fit(KMeans(3), x).inertia == pytest.approx(plain.inertia * 1e-40, abs=0, rel=1e-9)
+
+
 def test_a_far_group_does_not_end_the_steps_early():
     x = np.vstack([SQUARE[:200], SQUARE[200:] + 1e9])
     fit = jaxem.fit(KMeans(3), x, init={"centers": x[[0, 200, 201]]})
@@ -197,6 +203,13 @@ def test_labelled_rows_stay_in_their_cluster():
     means = [BLOBS.x[expected == j].mean(axis=0) for j in range(3)]
     np.testing.assert_allclose(fit.params.centers, means)
     assert fit.inertia == pytest.approx(within_groups(BLOBS.x, expected))
+
+
+def test_a_class_without_labels_starts_among_the_unlabelled_rows():
+    labels = np.where(BLOBS.labels == 2, 0, BLOBS.labels)
+    labels[np.flatnonzero(BLOBS.labels == 1)[:5]] = -1
+    for fit in jaxem.fit(KMeans(3), BLOBS.x, labels=labels).restarts:
+        assert 2 in fit.predict(BLOBS.x[labels < 0])
 
 
 def test_a_cluster_that_no_row_may_join_is_reported():
@@ -248,8 +261,6 @@ def test_bound_for_any_responsibilities_is_their_expected_cost():
 
 @pytest.mark.parametrize("record", reference.records(model="kmeans"))
 def test_default_fit_nears_the_best_known_inertia(record):
-    if record["k"] > 20 and "a3" not in record["id"]:
-        pytest.skip("benchmarks/suite_kmeans.py covers the records with many clusters")
     x = reference.table(record)
     fit = jaxem.fit(KMeans(record["k"]), x)
     assert_fixed_point(fit, x)

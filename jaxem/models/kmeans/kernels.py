@@ -31,8 +31,7 @@ def _stored(compute: Callable[[], Array], source: Array) -> Array:
     """
     like = jax.eval_shape(compute)
     sound = in_any_batch(~jnp.isnan(source[0, 0]))
-    flat = jax.lax.cond(sound, lambda: compute().ravel(), lambda: jnp.zeros(like.size, like.dtype))
-    return flat.reshape(like.shape)
+    return jax.lax.cond(sound, compute, lambda: jnp.zeros(like.shape, like.dtype))
 
 
 def _knockout(players: list[tuple[Array, Array]]) -> tuple[Array, Array]:
@@ -114,7 +113,7 @@ def _by_scatter(k: int, z: Array, tables: list[Array]) -> list[Array]:
         return _by_scatter(k, z, tables[:1]) + _by_scatter(k, z, tables[1:])
     spare = jnp.zeros((len(z), _filled(total) - total), tables[0].dtype)
     join = functools.partial(jnp.concatenate, [*tables, spare], axis=1)
-    rows = join() if total >= MIN_ROW_MAJOR else _stored(join, tables[0])
+    rows = tables[0] if widths[0] == _filled(total) >= MIN_ROW_MAJOR else _stored(join, tables[0])
     sums = jnp.zeros((k, rows.shape[1]), rows.dtype).at[z].add(rows, mode="promise_in_bounds")
     return jnp.split(sums, np.cumsum(widths), axis=1)[:-1]
 

@@ -157,7 +157,7 @@ class KMeans(Model):
 
     def seed_rows(self, data: Dataset) -> Rows:
         assert self.units is not None
-        rows = starts.importance_sample(data, self.units, self.k, self.seed_size)
+        rows = starts.importance_sample(data, self.units, self.seed_size)
         return rows_last(pad(rows, max(round_up(n_rows(rows)), MIN_SEED_ROWS)))
 
     # Precision and units.
@@ -172,7 +172,7 @@ class KMeans(Model):
         """The pooled variance: in its units the objective is a Gaussian's log-likelihood."""
         xp = namespace(value)
         variance = -2 * value / weight / (self.width or 1)
-        return xp.maximum(variance, xp.finfo(xp.asarray(variance).dtype).tiny ** 0.5)
+        return xp.maximum(variance, xp.finfo(xp.asarray(variance).dtype).tiny)
 
     def encode(self, x: Chunk) -> Chunk:
         z = _columns(x).astype(float) if self.units is None else self.units.encode(_columns(x))
@@ -185,10 +185,9 @@ class KMeans(Model):
         return params if self.units is None else KMeansParams(self.units.to_working(params.centers))
 
     def to_data_score(self, value: Any) -> Any:
+        scale = 1.0 if self.units is None else self.units.scale.min()
         with np.errstate(over="ignore"):
-            return (
-                value if self.units is None else value * self.units.scale[0] * self.units.scale[0]
-            )
+            return value * scale * scale
 
     # The data.
 
@@ -206,8 +205,8 @@ class KMeans(Model):
         data = tables.drop_empty_rows(data)
         tables.require_distinct_rows(data, self.k)
         centre, spread, *_ = describe_columns(data, data.sample(SAMPLE_ROWS))
-        # One scale for all columns, as any other would change the distances.
-        units = Units.near(centre, np.full(len(centre), spread.max() or 1.0))
+        # One scale for all columns, except a constant so large that it would then overflow.
+        units = Units.near(centre, np.maximum(spread.max() or 1.0, np.abs(centre) / 1e300))
         units.check_range(data)
         return self.replace(width=len(centre), units=units, row_weight=data.row_weight), data
 
@@ -254,6 +253,9 @@ class KMeans(Model):
 
     def for_scoring(self, params: KMeansParams) -> tuple[Self, KMeansParams]:
         return self.replace(anchors=params.centers, scoring=True), params
+
+    def predict(self, eta: Natural, rows: Rows) -> Int[Array, " n"]:
+        return self.assign(eta, rows).astype(int)
 
     def posterior(self, eta: Natural, rows: Rows) -> Float[Array, "k n"]:
         return jax.nn.one_hot(self.assign(eta, rows), self.k, axis=0)

@@ -19,16 +19,17 @@ from jaxem.models.kmeans.kernels import MAX_DIRECT
 STRATEGIES = ("kmeans++", "rows")
 GREEDY = 0
 
-# Distances that guide the sample are to this many random rows a centre, and at most this many more.
-LANDMARKS_PER_CENTER, MAX_EXTRA_LANDMARKS = 4, 128
+# The bulk of the data is marked out by this many random rows.
+LANDMARKS = 32
+# This many times the usual number of candidates for each centre.
+EXTRA_TRIALS = 3
 # Candidates are compared in float32 while its error is under this share of the inertia.
 MAX_JUDGING_ERROR = 1e-3
 
 
-def _reach(data: Dataset, units: Units, k: int) -> np.ndarray:
+def _reach(data: Dataset, units: Units) -> np.ndarray:
     """Each row's squared distance to the nearest of some random rows."""
-    count = min(LANDMARKS_PER_CENTER * k, k + MAX_EXTRA_LANDMARKS)
-    landmarks = np.nan_to_num(units.to_working(data.sample(count).x))
+    landmarks = np.nan_to_num(units.to_working(data.sample(LANDMARKS).x))
     norms, reach = (landmarks**2).sum(axis=1, keepdims=True), np.empty(len(data))
     size = max(1, SCAN_CELLS // 8 // max(landmarks.shape))
     for start in range(0, len(data), size):
@@ -40,7 +41,7 @@ def _reach(data: Dataset, units: Units, k: int) -> np.ndarray:
     return np.maximum(reach, 0)
 
 
-def importance_sample(data: Dataset, units: Units, k: int, size: int) -> Rows:
+def importance_sample(data: Dataset, units: Units, size: int) -> Rows:
     """About `size` weighted rows, on which any centres have about the inertia they have on all.
 
     Half of the chance goes by weight and half by distance from the bulk, so that a few far rows
@@ -49,7 +50,7 @@ def importance_sample(data: Dataset, units: Units, k: int, size: int) -> Rows:
     if len(data) <= size:
         return data.take(slice(None))
     weights = np.ones(len(data)) if data.weights is None else data.weights / data.weights.max()
-    reach = _reach(data, units, k)
+    reach = _reach(data, units)
     boost = 1 + reach / (np.average(reach, weights=weights) or 1)
     # `sample` takes the row numbers of the caller's data, among which some may be set aside.
     by_number = np.ones(n_rows(data.x))
@@ -112,7 +113,7 @@ def draw_centers(
             return jnp.where(jnp.isnan(center).any(), nearest, near), None
 
         nearest = jax.lax.scan(closer, nearest, known)[0]
-    uniform = jax.random.uniform(key, (k, seeding.n_trials(k)), points.dtype)
+    uniform = jax.random.uniform(key, (k, EXTRA_TRIALS * seeding.n_trials(k)), points.dtype)
     judge = _judge_by_product(points, weights) if len(points) > MAX_DIRECT else None
     greedy = strategy == GREEDY
     return seeding.plus_plus(uniform, points, weights, known, nearest, greedy, judge, middle)
