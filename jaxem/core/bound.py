@@ -83,16 +83,17 @@ def _encoded(model: Model, rows: Rows) -> Rows:
     return rows._replace(x=model.encode(rows.x))
 
 
-def sweep(model: Model, eta: PyTree, block: Block, sums: Sums) -> Sums:
+def sweep(model: Model, eta: PyTree, block: Block, sums: Sums, precision: Precision) -> Sums:
     """Add a block's rows to `sums`. The gradient is taken chunk by chunk, so nothing is stored."""
     prepared = model.prepare(eta)
 
     def add_chunk(i: Array, sums: Sums) -> Sums:
         rows = _encoded(model, tree_take(block.rows, i))
-        if sums.stats is None:
-            value, stats = (model.log_partition(eta, rows) * rows.weights).sum(), None
-        else:
-            value, stats = model.statistics(prepared, rows, sums.stats)
+        with jax.default_matmul_precision(precision.products):
+            if sums.stats is None:
+                value, stats = (model.log_partition(eta, rows) * rows.weights).sum(), None
+            else:
+                value, stats = model.statistics(prepared, rows, sums.stats)
         value += (model.log_base(rows) * rows.weights).sum()
         return Sums(sums.value + value, sums.weight + rows.weights.sum(), stats)
 
@@ -132,7 +133,7 @@ def expect(
     eta = model.natural(params)
     sums = no_sums(eta, with_stats)
     for block in blocks:
-        sums = sweep(model, rounded(eta, precision), block, sums)
+        sums = sweep(model, rounded(eta, precision), block, sums, precision)
     return make_bound(model, params, eta, sums, precision)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxem.core.chunks import Rows, n_rows
+from jaxem.core.sources import Batches, Sliced, is_mapped
 
 # Cells read at a time by checks that go through all the data.
 SCAN_CELLS = 1 << 20
@@ -42,6 +43,8 @@ class Dataset:
     labels: np.ndarray | None = None
     kept: np.ndarray | None = None
     """The row numbers in use, where some rows carry no information. Positions count these."""
+    flat: bool = False
+    """Whether the caller gave one column as a vector."""
 
     def __len__(self) -> int:
         return n_rows(self.x) if self.kept is None else len(self.kept)
@@ -52,9 +55,29 @@ class Dataset:
         return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(self.x))
 
     @property
+    def on_disk(self) -> bool:
+        """Whether the rows are read as they are needed."""
+        return any(isinstance(a, Sliced) or is_mapped(a) for a in jax.tree.leaves(self.x))
+
+    @property
+    def sequential(self) -> bool:
+        """Whether rows are best read in order, by one thread."""
+        return any(isinstance(leaf, Batches) for leaf in jax.tree.leaves(self.x))
+
+    @property
+    def whole(self) -> "Dataset":
+        """These rows; or, if they are one process's share, a sample that stands for all."""
+        return self
+
+    @property
+    def total_rows(self) -> int:
+        """The number of rows, over all processes."""
+        return len(self)
+
+    @property
     def small(self) -> bool:
         """Whether compiles cost more than passes. Both float types are then read as float64."""
-        return len(self) * self.width <= SMALL_CELLS
+        return self.total_rows * self.width <= SMALL_CELLS
 
     @functools.cached_property
     def total_weight(self) -> float:
@@ -64,7 +87,7 @@ class Dataset:
     @property
     def row_weight(self) -> float:
         """The weight that counts as one observation: 1, unless the mean weight is less."""
-        return min(1.0, self.total_weight / len(self))
+        return min(1.0, self.total_weight / self.total_rows)
 
     def row_number(self, position: int) -> int:
         """Where the row at `position` is in the caller's data."""
@@ -101,10 +124,19 @@ class Dataset:
         for start in range(0, len(self), size):
             yield start, self.take(slice(start, start + size))
 
+    @functools.cached_property
+    def _samples(self) -> dict[int, Rows]:
+        return {}
+
     def sample(self, size: int) -> Rows:
         """About `size` rows, always the same, that stand for all and have their total weight."""
         if len(self) <= size:
             return self.take(slice(None))
+        if size not in self._samples:
+            self._samples[size] = self._draw(size)
+        return self._samples[size]
+
+    def _draw(self, size: int) -> Rows:
         rng = np.random.default_rng(0)
         if self.weights is None:
             draws = rng.choice(len(self), size, replace=False, shuffle=False)

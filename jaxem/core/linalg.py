@@ -1,6 +1,6 @@
 """Batched positive-definite matrices, in plain array operations.
 
-LAPACK is avoided on purpose. On the CPU, jaxlib's batched LAPACK calls wait on the thread pool
+LAPACK is avoided on the CPU, where jaxlib's batched LAPACK calls wait on the thread pool
 that they run in, so a program with as many independent calls as cores can deadlock.
 """
 
@@ -46,10 +46,17 @@ def _eliminate(matrix: Matrices) -> tuple[Matrices, Matrices]:
     return jnp.tril(done[..., :d, :d].mT), jnp.tril(done[..., :d, size : size + d])
 
 
+def _by_library(matrix: Matrices) -> tuple[Matrices, Matrices]:
+    """On an accelerator, where a loop of small steps would cost a launch for each."""
+    lower = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+    eye = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    return lower, jax.lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+
+
 @jax.custom_jvp
 def cholesky(matrix: Matrices) -> tuple[Matrices, Matrices]:
     """The lower factor L of A = L L', and inv(L). NaN where A is not positive definite."""
-    return _eliminate(matrix)
+    return jax.lax.platform_dependent(matrix, cpu=_eliminate, default=_by_library)
 
 
 @cholesky.defjvp

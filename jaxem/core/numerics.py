@@ -11,6 +11,8 @@ from jaxtyping import Array, PyTree
 
 # Stands in for log 0: finite in float32, so that 0 * log 0 is 0, and below any real log-density.
 LOG_ZERO = -1e30
+# Float32 products as three of bfloat16, on tensor cores. TF32 is too coarse for any log-density.
+FAST_PRODUCTS, FAST_PRODUCTS_EPS = "BF16_BF16_F32_X3", 2.0**-17
 
 
 class Precision(NamedTuple):
@@ -19,10 +21,14 @@ class Precision(NamedTuple):
     dtype: str
     anchored: bool
     """Whether statistics are taken about the current parameters: slower, but nothing cancels."""
+    products: str = "highest"
+    """JAX's name for the precision of the products with the rows."""
 
     @property
     def eps(self) -> float:
         """The unit roundoff."""
+        if self.products == FAST_PRODUCTS:
+            return FAST_PRODUCTS_EPS
         return float(np.finfo(self.dtype).eps) / 2
 
 

@@ -1,13 +1,14 @@
 """Numeric tables: arrays, lists and data frames in, errors that name the cell out."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxem.core.data import Dataset
+from jaxem.core.sources import Batches, Sliced
 
 
 def _to_floats(values: np.ndarray, name_column: Callable[[int], str]) -> np.ndarray:
@@ -26,8 +27,8 @@ def _read_frame(native: Any) -> Dataset:
     import narwhals as nw  # Only data frames pay for this import.
 
     frame = nw.from_native(native, eager_only=True, allow_series=True)
-    if isinstance(frame, nw.Series):
-        frame = frame.to_frame()
+    flat = isinstance(frame, nw.Series)
+    frame = frame.to_frame() if flat else frame
     names = tuple(str(name) for name in frame.columns)
     values = np.empty(frame.shape, order="F")
     for j, column in enumerate(frame.iter_columns()):
@@ -39,17 +40,26 @@ def _read_frame(native: Any) -> Dataset:
             name = f"column {names[j]!r}"
             values[:, j] = _to_floats(cells[:, None], lambda _, name=name: name)[:, 0]  # type: ignore[misc]
     named = any(isinstance(name, str) and name for name in frame.columns)
-    return Dataset(values, names if named else None)
+    return Dataset(values, names if named else None, flat=flat)
 
 
-class _Column:
-    """A one-dimensional array on disk, read as a table of one column."""
+def _read_batches(source: Any) -> Dataset:
+    names: list[tuple[str, ...] | None] = []
 
-    def __init__(self, values: Any) -> None:
-        self.values, self.shape = values, (values.shape[0], 1)
+    def read(batch: Any) -> np.ndarray:
+        data = read_table(batch)
+        names[:] = names or [data.columns]
+        check_names(data, names[0])
+        return np.asarray(data.x[:])
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        return np.asarray(self.values[rows])[:, None]
+    return Dataset(Batches(source, read), names[0] if names else None)
+
+
+def _is_batches(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return bool(x) and len(getattr(x[0], "shape", ())) == 2
+    plain = hasattr(x, "shape") or isinstance(x, Mapping | Set | Sequence)
+    return isinstance(x, Iterable) and not plain
 
 
 def _read_array(x: Any) -> Dataset:
@@ -57,7 +67,8 @@ def _read_array(x: Any) -> Dataset:
         raise ValueError("x is a sparse matrix, but this model needs a dense table: x.toarray().")
     if isinstance(x, np.ma.MaskedArray):
         x = np.where(x.mask, np.nan, x.data)
-    on_disk = isinstance(getattr(x, "dtype", None), np.dtype) and hasattr(x, "chunks")
+    in_memory = isinstance(x, np.ndarray | np.generic | jax.Array)
+    on_disk = hasattr(x, "shape") and hasattr(x, "__getitem__") and not in_memory
     if not on_disk:
         try:
             array = np.asarray(x)
@@ -69,11 +80,12 @@ def _read_array(x: Any) -> Dataset:
         x = np.asarray(x, object) if array.dtype.kind == "U" else array
     if len(x.shape) not in (1, 2):
         raise ValueError(f"x has shape {x.shape}; expected (rows, columns), or (rows,) for one.")
-    if len(x.shape) == 1:
-        x = _Column(x) if on_disk else x[:, None]
-    if not (on_disk or x.dtype.kind in "biu" or jax.dtypes.issubdtype(x.dtype, np.floating)):
-        x = _to_floats(x, lambda j: f"column {j}")
-    return Dataset(x)
+    flat = len(x.shape) == 1
+    x = Sliced(x) if on_disk else x[:, None] if flat else x
+    dtype = x[:1].dtype
+    if not (dtype.kind in "biu" or jax.dtypes.issubdtype(dtype, np.floating)):
+        x = _to_floats(x[:], lambda j: f"column {j}")
+    return Dataset(x, flat=flat)
 
 
 def read_table(x: Any) -> Dataset:
@@ -81,9 +93,9 @@ def read_table(x: Any) -> Dataset:
     if isinstance(x, Dataset):
         return x
     if isinstance(x, jax.Array) and x.ndim in (1, 2) and x.size and x.dtype.kind != "c":
-        return Dataset(x.reshape(len(x), -1))
+        return Dataset(x.reshape(len(x), -1), flat=x.ndim == 1)
     is_frame = hasattr(x, "columns") or hasattr(x, "to_frame")
-    data = _read_frame(x) if is_frame else _read_array(x)
+    data = (_read_frame if is_frame else _read_batches if _is_batches(x) else _read_array)(x)
     if 0 in data.x.shape:
         raise ValueError(f"x has no {'columns' if len(data) else 'rows'}: shape {data.x.shape}.")
     return data
@@ -124,8 +136,8 @@ def check_width(data: Dataset, width: int) -> None:
         )
 
 
-def drop_empty_rows(data: Dataset) -> Dataset:
-    """Check every cell, and set aside the unlabelled rows in which all are missing."""
+def find_empty(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Check every cell, and mark the rows and the columns that have a value, or a label."""
     informative = np.ones(len(data), bool)
     seen = np.zeros(data.x.shape[1], bool)
     for start, rows in data.scan():
@@ -136,6 +148,12 @@ def drop_empty_rows(data: Dataset) -> Dataset:
         seen |= observed.any(axis=0)
         labelled = False if rows.labels is None else rows.labels >= 0
         informative[start : start + len(observed)] = observed.any(axis=1) | labelled
+    return informative, seen
+
+
+def drop_empty_rows(data: Dataset) -> Dataset:
+    """Check every cell, and set aside the unlabelled rows in which all are missing."""
+    informative, seen = find_empty(data)
     if not seen.all():
         raise ValueError(
             f"x has no value at all in {data.column_name(int(seen.argmin()))}; drop it."

@@ -1,42 +1,26 @@
-"""The training data on the device, shared out among workers."""
+"""The training data, shared out among workers: kept on the devices, or read again at each pass."""
 
-import functools
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+import copy
+import mmap
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import jax
+import numpy as np
 
 from jaxem.core.chunks import Block, Rows, chunk, n_rows, round_up
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model
-from jaxem.core.numerics import double_precision, tree_take
+from jaxem.core.numerics import tree_take
+from jaxem.core.sources import is_mapped
+from jaxem.engine import devices as hardware
+from jaxem.engine.devices import Device, in_parallel
 from jaxem.engine.plan import Machine
 
-T = TypeVar("T")
-
-# Room for at least this many chunks, so that all small tables share their programs.
-MIN_CAPACITY = 8
 # A block is at most this much work, so that Ctrl-C is heard.
 MAX_BLOCK_SECONDS = 0.2
-# A pass shorter than this is not worth sharing among threads.
+# A pass shorter than this is not worth sharing among workers.
 MIN_SHARED_SECONDS = 2e-3
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="jaxem")
-
-
-def in_parallel(work: Callable[[int], T], count: int) -> list[T]:
-    """`work(0)` to `work(count - 1)`, at once. XLA's own threads do little for small chunks."""
-
-    def run(worker: int) -> T:
-        with double_precision():
-            return work(worker)
-
-    others = [_threads().submit(run, worker) for worker in range(1, count)]
-    return [run(0), *(future.result() for future in others)]
 
 
 def groups(model: Model, rows: Rows) -> Iterator[tuple[Any, Rows]]:
@@ -45,43 +29,109 @@ def groups(model: Model, rows: Rows) -> Iterator[tuple[Any, Rows]]:
         yield index, tree_take(rows._replace(x=None), index)._replace(x=x)
 
 
+def _paged_in(rows: Rows) -> Rows:
+    """Touch every page of a mapped file, so that the reader waits for the disk, not a worker."""
+    for leaf in filter(is_mapped, jax.tree.leaves(rows.x)):
+        leaf[:: max(1, mmap.PAGESIZE // max(abs(leaf.strides[0]), 1))].max()
+    return rows
+
+
 class Feed:
-    """Blocks of the data in their own units and dtype, which serve every precision."""
+    """Blocks of the data in their own units and dtype, which serve every precision.
+
+    A worker is a host thread that drives a device, or one core of a CPU. With `apart`, or if a
+    pass is short, one worker holds all the rows, and the others are free for other restarts.
+    """
 
     def __init__(
         self,
         model: Model,
         data: Dataset,
         machine: Machine,
+        devices: tuple[Device, ...],
         lanes: int,
         anchored: bool,
-        device: Any,
-        workers: int,
+        apart: bool,
     ) -> None:
-        self.model, self.data, self.machine, self.device = model, data, machine, device
+        self.model, self.data, self.machine = model, data, machine
         self.lanes, self.anchored = lanes, anchored
         sample = data.sample(model.seed_size)
-        probe, count = [rows for _, rows in groups(model, sample)], n_rows(sample)
-        seconds = [machine.seconds(model.cost(r.x, anchored), lanes) * n_rows(r) for r in probe]
-        self.seconds = sum(seconds) * len(data) / count
-        """The time for one worker to take a full batch of restarts through all rows."""
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(probe)) * len(data) / count
-        parts = max(self.seconds / MAX_BLOCK_SECONDS, size / machine.block_bytes)
-        workers = int(max(1, min(workers, 2 * self.seconds / MIN_SHARED_SECONDS, len(data))))
-        self.slice_rows = -(-len(data) // (workers * (1 + int(parts / workers))))
-        starts = range(0, len(data), self.slice_rows)
-        self.shares: list[list[Block]] = in_parallel(
-            lambda w: [block for start in starts[w::workers] for block in self._blocks(start)],
-            min(workers, len(starts)),
+        probe, scale = [rows for _, rows in groups(model, sample)], len(data) / n_rows(sample)
+        seconds = scale * sum(
+            machine.seconds(model.cost(rows.x, anchored), lanes) * n_rows(rows) for rows in probe
         )
-        self.small = len(starts) == 1
-        """Whether one compiled loop can hold all the data."""
+        size = scale * sum(leaf.nbytes for leaf in jax.tree.leaves(probe))
+        room = machine.room(data.on_disk)
 
-    def _blocks(self, start: int) -> Iterator[Block]:
-        whole = self.data.take(slice(start, start + self.slice_rows))
+        own = hardware.local(devices)
+        everyone = list(own * max(1, machine.workers // len(own)))
+        count = 1 if apart else int(np.clip(2 * seconds / MIN_SHARED_SECONDS, 1, len(everyone)))
+        if hardware.span_hosts(devices) or (len(own) > 1 and (count > 1 or size > room)):
+            count = len(everyone)
+        self.homes: list[Device] = everyone[:count]
+        """The device of each worker that holds a share of the rows."""
+        self.spare: list[Device] = everyone[count : len(everyone) // count * count : count]
+        """The devices on which further teams of workers could take restarts of their own."""
+        self.devices = devices if count >= len(own) else own[:1]
+        """All that hold rows, on every host."""
+
+        parts = max(seconds / MAX_BLOCK_SECONDS, size / machine.block_bytes)
+        self.slice_rows = max(1, -(-len(data) // (count * (1 + int(parts / count)))))
+        self.shares: list[list[Block]] | None = None
+        """Each worker's blocks, unless the data are too large to keep."""
+        if size > room * (1 if machine.is_host else len(set(self.homes))):
+            # Whole chunks need no padded copy.
+            self.slice_rows = round_up(self.slice_rows + 1) // 2
+            self.spare = []
+        else:
+            self.shares = self._load()
+
+    def _load(self) -> list[list[Block]]:
+        shares: list[list[Block]] = [[] for _ in self.homes]
+        for blocks in self._stream():
+            in_parallel(lambda w, blocks=blocks: shares[w].extend(blocks[w]), len(blocks))  # type: ignore[misc]
+        return shares
+
+    @property
+    def in_one_block(self) -> bool:
+        """Whether one compiled loop can hold all the data."""
+        alone = len(self.homes) == len(self.devices) == 1
+        return alone and self.shares is not None and self.slice_rows >= len(self.data)
+
+    def on(self, device: Device) -> Self:
+        """The feed for a team on one of the `spare` devices."""
+        if device == self.homes[0]:
+            return self
+        moved = copy.copy(self)
+        moved.homes, moved.devices = [device], (device,)
+        moved.shares = jax.device_put(self.shares, device)
+        return moved
+
+    def _blocks(self, whole: Rows, device: Device) -> Iterator[Block]:
         for index, rows in groups(self.model, whole):
             # A short last slice is padded to match the others, and shares their program.
             n = self.slice_rows if isinstance(index, slice) else n_rows(rows)
-            size = self.machine.chunk_size(self.model.cost(rows.x, self.anchored), self.lanes, n)
-            capacity = round_up(max(-(-n // size), MIN_CAPACITY), 8 if n > 16 * size else 1)
-            yield jax.device_put(chunk(rows, size, capacity), self.device)
+            size, capacity = self.machine.layout(
+                self.model.cost(rows.x, self.anchored), self.lanes, n
+            )
+            block = chunk(rows, size, capacity)
+            # On an accelerator, a loop of unknown length waits for the host at every turn.
+            block = block if self.machine.is_host else block._replace(used=None)
+            yield jax.device_put(block, device)
+
+    def _read_round(self, first: int) -> list[Rows]:
+        starts = range(first, len(self.data), self.slice_rows)[: len(self.homes)]
+        return [_paged_in(self.data.take(slice(s, s + self.slice_rows))) for s in starts]
+
+    def _stream(self) -> Iterator[list[Iterable[Block]]]:
+        firsts = range(0, len(self.data), self.slice_rows * len(self.homes))
+        slices = self._read_round(0)
+        for following in firsts[1:]:
+            ahead = hardware.threads().submit(self._read_round, following)
+            yield list(map(self._blocks, slices, self.homes))
+            slices = ahead.result()
+        yield list(map(self._blocks, slices, self.homes))
+
+    def rounds(self) -> Iterable[list[Iterable[Block]]]:
+        """A pass, as the blocks of each worker in turn. The next round is read meanwhile."""
+        return self._stream() if self.shares is None else [list(self.shares)]

@@ -1,6 +1,7 @@
 """`fit`: check everything, then start, run and rank the restarts."""
 
 import contextlib
+import functools
 import warnings
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from jaxem.algorithms import Algorithm
 from jaxem.core import checks
 from jaxem.core.chunks import n_rows
-from jaxem.core.data import annotate
+from jaxem.core.data import Dataset, annotate
 from jaxem.core.model import Model
 from jaxem.core.numerics import double_precision
-from jaxem.engine import loop
+from jaxem.engine import devices as hardware
+from jaxem.engine import hosts, identity, loop
+from jaxem.engine.checkpoint import Checkpoint
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.ranking import rank
 from jaxem.engine.results import Fit, FitWarning, Restarts
@@ -33,13 +36,28 @@ def _check_dtype(dtype: Any) -> str | None:
     return checks.one_of("dtype", dtype, ("float32", "float64"))
 
 
-def check_device(devices: Any) -> Any:
-    if isinstance(devices, str):
-        return jax.devices(checks.one_of("devices", devices, ("cpu", "gpu")))[0]
-    chosen = list(devices) if isinstance(devices, list | tuple) else [devices]
-    if len(chosen) != 1 or not isinstance(chosen[0], jax.Device | None):
-        raise ValueError(f'devices must be "cpu", "gpu" or one JAX device, not {devices!r}.')
-    return chosen[0] or jax.devices()[0]
+def _open_checkpoint(
+    path: Any, starts: Starts, data: Dataset, algorithm: Algorithm, settings: str, shared: bool
+) -> Checkpoint | None:
+    """The checkpoint, if there is one. Processes that share the fit must agree on everything."""
+    if path is None and not shared:
+        return None
+    digests = {
+        "settings": identity.of_values(settings, starts.words, starts.strategies, starts.given),
+        "model, algorithm or versions": identity.of_step(starts.model, algorithm, data),
+    }
+    if shared:
+        hosts.require_same("model or options", (digests, path is None))
+    if path is None:
+        return None
+    rows = functools.partial(identity.of_data, starts.model, data)
+    digests = {"data": identity.of_values(hosts.gather(rows) if shared else rows())} | digests
+    if not shared:
+        return Checkpoint(path, digests)
+    opened: list[Checkpoint] = []
+    hosts.gather(lambda: opened.append(Checkpoint(path, digests, jax.process_index() == 0)))
+    hosts.require_same("checkpoint file", opened[0].position)
+    return opened[0]
 
 
 def _count_restarts(restarts: Any, starts: Starts, default: int | None) -> int:
@@ -68,6 +86,7 @@ def fit(
     dtype: Any = None,
     seed: Any = 0,
     progress: bool | None = None,
+    checkpoint: Any = None,
     devices: Any = None,
 ) -> Fit:
     """Fit a model from many starts at once, and return the best.
@@ -75,6 +94,7 @@ def fit(
     Args:
         model: such as `GaussianMixture(3)`.
         x: the data. For mixtures, an array, list or data frame of rows; NaN is a missing cell.
+            A memmap, an HDF5 or Zarr array or a re-iterable source of batches is read as needed.
         restarts: how many independent starts to run to the end. All are kept in `fit.restarts`.
         algorithm: such as `EM()` or `GradientEM()`. The default is the fastest safe one.
         tol: the most nats that may be left to gain, in total, as estimated from the rate of
@@ -90,7 +110,9 @@ def fit(
         dtype: "float32" or "float64", to force one precision on the passes over the data.
         seed: an int or a JAX key.
         progress: whether to show a bar. By default, on long fits in a terminal or notebook.
-        devices: "cpu", "gpu" or a JAX device.
+        checkpoint: a file to write every few seconds, from which the same call resumes.
+        devices: "cpu", "gpu", or some JAX devices; all of them by default. Under
+            `jax.distributed`, every process makes the same call with its own rows.
     """
     if not isinstance(model, Model):
         raise ValueError(
@@ -102,19 +124,29 @@ def fit(
     if labels is not None and not model.takes_labels:
         raise ValueError(f"{model.name} has no class for each row, so it cannot take labels.")
 
-    bound, data = model.bind(annotate(model.read(x), weights, labels, model.k))
+    monitor, devices = Monitor(progress), hardware.choose(devices)
+    shared = hardware.span_hosts(devices)
+
+    def read() -> Dataset:
+        return annotate(model.read(x), weights, labels, model.k)
+
+    bound, data = hosts.bind(model, read) if shared else model.bind(read())
     bound, held = hold_fixed(bound, fixed)
     starts = Starts.read(bound, init, seed)
     numbers = np.arange(_count_restarts(restarts, starts, bound.default_restarts(data)))
     tol = bound.default_tol(data) if tol is None else tol
     tol = loop.default_tol(data.total_weight, data.row_weight) if tol is None else tol
-    device = check_device(devices)
 
-    with double_precision(), contextlib.closing(Monitor(progress)) as monitor:
-        runner = Runner(bound, data, algorithm, len(numbers), dtype, device)
-        outcomes = not_started(starts.draw(data, numbers, runner.machine.workers))
+    with double_precision(), contextlib.closing(monitor):
+        settings = repr((len(numbers), tol, max_iter, dtype))
+        saved = _open_checkpoint(checkpoint, starts, data, algorithm, settings, shared)
+        runner = Runner(bound, data, algorithm, len(numbers), dtype, devices, saved)
+        first = starts.draw(data.whole, numbers, runner.machine.workers, runner.feed.homes[0])
+        outcomes = not_started(first)
         runner.run(outcomes, numbers, tol, max_iter, monitor)
         scores, causes = rank(runner, outcomes)
+        if saved is not None:
+            saved.write()
 
     best = Restarts.collect(
         model,

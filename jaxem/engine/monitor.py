@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxem.engine.loop import Outcome, Status
-from jaxem.engine.stepper import Log
+from jaxem.engine.pool import Steps
 
 # A fit is long, and gets a bar, after this many seconds.
 BAR_DELAY = 3.0
@@ -29,10 +29,10 @@ def interactive() -> bool:
 
 
 class Monitor:
-    """A `Report` for the pool. `progress=None` shows a bar on long fits that someone can see."""
+    """A `Report` for the runner. `progress=None` shows a bar on long fits that someone can see."""
 
     def __init__(self, progress: bool | None) -> None:
-        self._entries: list[tuple[np.ndarray, Log]] = []
+        self._entries: list[Steps] = []
         self._bar: Any = None
         if progress not in (None, True, False):
             raise ValueError(f"progress must be True, False or None, not {progress!r}.")
@@ -40,8 +40,8 @@ class Monitor:
         delay = BAR_DELAY if progress is None else 0
         self._show_from = time.monotonic() + delay if wanted else np.inf
 
-    def __call__(self, restarts: np.ndarray, log: Log, outcomes: Outcome) -> None:
-        self._entries.append((restarts, log))
+    def __call__(self, steps: Steps, outcomes: Outcome) -> None:
+        self._entries.append(steps)
         if time.monotonic() >= self._show_from:
             self._show(outcomes)
 
@@ -66,7 +66,7 @@ class Monitor:
         """The traces. Where an iterate was scored in two precisions, the later score stands."""
         offsets = np.concatenate([[0], np.cumsum(outcomes.n_iter + 1)])
         values = np.full(offsets[-1], np.nan)
-        for restarts, log in self._entries:
-            values[offsets[restarts] + log.n_iter] = log.objective
+        for steps in self._entries:
+            values[offsets[steps.restart] + steps.n_iter] = steps.objective
         values[offsets[1:] - 1] = outcomes.objective
         return Traces(values, offsets)

@@ -3,15 +3,21 @@
 Nothing here reads a clock, so the same call always runs the same programs.
 """
 
+import functools
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+import psutil
 
 from jaxem.core.chunks import Cost, round_up
-from jaxem.core.numerics import Precision
+from jaxem.core.numerics import FAST_PRODUCTS, Precision
+
+# On a CPU a block has room for this many chunks at least, so that small tables share programs.
+MIN_CHUNKS = 8
+# A larger file stays in the system's page cache, and out of this process's own memory.
+CACHED_FILE_BYTES = 256e6
 
 
 class Machine(NamedTuple):
@@ -29,6 +35,10 @@ class Machine(NamedTuple):
     """The most data in one block."""
     batch_floats: float
     """The floats for each row, over all restarts, beyond which a batch gains no more speed."""
+    memory: float
+    is_host: bool = True
+    fast_products: bool = False
+    """Whether `FAST_PRODUCTS` are faster than float32's own."""
 
     def seconds(self, cost: Cost, lanes: int, itemsize: int = 4) -> float:
         """The time for one row and a batch of restarts."""
@@ -39,17 +49,72 @@ class Machine(NamedTuple):
         """Rows in a chunk: a power of two."""
         row_bytes = itemsize * (cost.shared + lanes * cost.own)
         least, most = self.chunk_rows
-        size = np.clip(self.chunk_bytes / row_bytes, least, max(least, min(most, n / 8)))
+        most = min(most, n // MIN_CHUNKS if self.is_host else round_up(n))
+        size = np.clip(self.chunk_bytes / row_bytes, least, max(least, most))
         return 1 << int(np.log2(max(1, min(size, self.max_chunk_bytes / row_bytes))))
 
+    def layout(self, cost: Cost, lanes: int, n: int) -> tuple[int, int]:
+        """The size of chunks for n rows, and how many a block has room for."""
+        size = self.chunk_size(cost, lanes, n)
+        count = -(-n // size)
+        if self.is_host:  # Empty chunks are skipped, so spare room costs no time.
+            return size, round_up(max(count, MIN_CHUNKS), 8 if count > 16 else 1)
+        return min(size, round_up(-(-n // count), 1 if count == 1 and n < 1e5 else 16)), count
 
-def machine_for(device: jax.Device) -> Machine:  # type: ignore[name-defined]
+    def room(self, on_disk: bool) -> float:
+        """The most bytes of data to keep on the device. More are read again at each pass."""
+        if not self.is_host:
+            return 0.6 * self.memory
+        return CACHED_FILE_BYTES if on_disk else self.memory / 8
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def accelerator(memory: float, fast_products: bool) -> Machine:
+    """The figures for a card with this much memory."""
+    return Machine(
+        workers=1,
+        flops=4e13,
+        floats=2e11,
+        chunk_bytes=min(memory / 32, 2e9),
+        max_chunk_bytes=memory / 16,
+        chunk_rows=(1024, 1 << 18),
+        block_bytes=min(memory / 16, 2e9),
+        batch_floats=8192,
+        memory=memory,
+        is_host=False,
+        fast_products=fast_products,
+    )
+
+
+def machine_for(device: Any) -> Machine:
     """The figures for a device."""
-    if device.platform == "cpu":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return Machine(cores or 1, 2e11, 1.5e9, 250e3, 64e6, (256, 1024), 16e6, 512)
-    memory = (device.memory_stats() or {}).get("bytes_limit", 8e9)
-    return Machine(1, 2e13, 1e11, memory / 32, memory / 8, (1024, 1 << 20), memory / 16, 8192)
+    if device.platform != "cpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit", 8e9)
+        has_bf16 = (
+            "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+        )
+        return accelerator(memory, has_bf16)
+    return Machine(
+        workers=_cores(),
+        flops=2e11,
+        floats=1.5e9,
+        chunk_bytes=250e3,
+        max_chunk_bytes=64e6,
+        chunk_rows=(256, 1024),
+        block_bytes=16e6,
+        batch_floats=512,
+        memory=_host_memory(),
+    )
+
+
+@functools.cache
+def _host_memory() -> float:
+    return psutil.virtual_memory().total
 
 
 class Rung(NamedTuple):
@@ -60,11 +125,13 @@ class Rung(NamedTuple):
 
 
 # Float32 only has to get near a maximum, as float64 finishes.
-MAX_ERROR = {"float32": 1e-3, "float64": 1e-9}
+MAX_ERROR = {"float32": 1e-3, "float64": 1e-9, FAST_PRODUCTS: 1e-2}
 # Under this many seconds a pass, float32 would not earn back its compile.
 MIN_FLOAT32_SECONDS = 5e-4
 # Under this many seconds for a pass of every restart, nor would the expanded form.
 MIN_EXPANDED_SECONDS = 2e-3
+# Under this many flops for each float moved, memory sets the pace whatever the product.
+MIN_FAST_FLOPS = 64
 # The most restarts in a batch, and the most bytes of parameters.
 MAX_LANES, MAX_LANE_BYTES = 64, 8e6
 
@@ -89,5 +156,7 @@ def choose_ladder(
     precisions = [Precision(dtype or "float64", form) for form in forms]
     if dtype is None and machine.seconds(cost(False), 1) * n >= MIN_FLOAT32_SECONDS:
         precisions.insert(0, Precision("float32", forms[0]))
-    errors = [MAX_ERROR[precision.dtype] for precision in precisions[:-1]] + [np.inf]
+        if machine.fast_products and cost(forms[0]).flops > MIN_FAST_FLOPS * cost(forms[0]).own:
+            precisions.insert(0, Precision("float32", forms[0], FAST_PRODUCTS))
+    errors = [MAX_ERROR.get(p.products, MAX_ERROR[p.dtype]) for p in precisions[:-1]] + [np.inf]
     return list(map(Rung, precisions, errors))

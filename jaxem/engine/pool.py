@@ -1,8 +1,7 @@
 """Many restarts through a batch of fixed size: as one finishes, the next takes its lane."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -11,13 +10,24 @@ from jaxem.algorithms import Algorithm
 from jaxem.core.chunks import round_up
 from jaxem.core.numerics import tree_take
 from jaxem.engine.loop import Outcome, State, Status, begin
-from jaxem.engine.stepper import Log, Stepper
+from jaxem.engine.stepper import Stepper
 
 # A smaller batch costs a compile, so it is only taken once idle lanes have wasted this much.
 SHRINK_SECONDS = 0.3
 
-Report = Callable[[np.ndarray, Log, Outcome], None]
-"""Told after each segment which restarts ran, their log, and where they have got to."""
+
+class Steps(NamedTuple):
+    """Iterates that were reached: whose, which, and with what objective."""
+
+    restart: np.ndarray
+    n_iter: np.ndarray
+    objective: np.ndarray
+
+    @classmethod
+    def join(cls, parts: "list[Steps]") -> Self:
+        """All of several, in order."""
+        none = np.empty(0, int), np.empty(0, np.int32), np.empty(0)
+        return cls(*map(np.concatenate, zip(none, *parts, strict=True)))
 
 
 def assign(tree: Any, index: Any, values: Any) -> None:
@@ -31,44 +41,58 @@ def _begin_all(algorithm: Algorithm, outcomes: Outcome) -> State:
     return jax.vmap(functools.partial(begin, algorithm))(outcomes)
 
 
-def _idle_batch(algorithm: Algorithm, outcomes: Outcome) -> State:
-    """Lanes that are not running, but hold valid parameters so that they compute no NaN."""
-    shapes = _begin_all.eval_shape(algorithm, outcomes)
-    state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    assign((state.outcome, state.algorithm.proposal), slice(None), (outcomes, outcomes.params))
-    state.outcome.status[:] = Status.MAX_ITER.code
-    return state
+class Pool(NamedTuple):
+    """Some restarts on their way, in NumPy. Nothing else decides where they end."""
 
+    restarts: np.ndarray
+    begun: Any
+    """How many of them have been given a lane."""
+    occupant: np.ndarray
+    """The restart in each lane, or -1."""
+    state: State
+    wasted: Any
+    """Seconds spent on idle lanes."""
 
-def run_pool(
-    stepper: Stepper,
-    outcomes: Outcome,
-    queue: np.ndarray,
-    lanes: int,
-    lane_seconds: float,
-    report: Report,
-) -> None:
-    """Run the restarts numbered in `queue` until each stops, and update `outcomes` in place."""
-    state = _idle_batch(stepper.algorithm, tree_take(outcomes, np.resize(queue, lanes)))
-    restart = np.full(lanes, -1)
-    wasted = 0.0
-    while len(queue) or (restart >= 0).any():
-        free = np.flatnonzero(restart < 0)[: len(queue)]
-        restart[free], queue = queue[: len(free)], queue[len(free) :]
-        assign(state.outcome, free, tree_take(outcomes, restart[free]))
+    @classmethod
+    def of(cls, algorithm: Algorithm, outcomes: Outcome, restarts: np.ndarray, lanes: int) -> Self:
+        """Lanes that are not running yet, but hold valid parameters so that they compute no NaN."""
+        some = tree_take(outcomes, np.resize(restarts, lanes))
+        shapes = _begin_all.eval_shape(algorithm, some)
+        state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        assign((state.outcome, state.algorithm.proposal), slice(None), (some, some.params))
+        state.outcome.status[:] = Status.MAX_ITER.code
+        return cls(restarts, 0, np.full(lanes, -1), state, 0.0)
+
+    @property
+    def finished(self) -> bool:
+        """Whether every restart has stopped."""
+        return self.begun == len(self.restarts) and not (self.occupant >= 0).any()
+
+    def segment(
+        self, stepper: Stepper, outcomes: Outcome, lane_seconds: float
+    ) -> tuple["Pool", Steps]:
+        """Fill the free lanes and take some steps. This spends the pool and updates `outcomes`."""
+        restarts, begun, occupant, state, wasted = self
+        free = np.flatnonzero(occupant < 0)[: len(restarts) - begun]
+        occupant[free], begun = restarts[begun : begun + len(free)], begun + len(free)
+        assign(state.outcome, free, tree_take(outcomes, occupant[free]))
         state.outcome.status[free], state.fresh[free] = Status.RUNNING.code, True
 
-        live = restart >= 0
+        live, waiting = occupant >= 0, begun < len(restarts)
         if wasted > SHRINK_SECONDS and round_up(live.sum()) < len(live):
             order = np.argsort(~live, stable=True)[: round_up(live.sum())]
-            state, restart, live, wasted = tree_take(state, order), restart[order], live[order], 0.0
+            state, occupant, live = tree_take((state, occupant, live), order)
+            wasted = 0.0
 
         # Come back when a fair share of the lanes is free, if there is something to put in them.
-        keep = len(live) * 3 // 4 if len(queue) else 0
+        keep = len(live) * 3 // 4 if waiting else 0
         state, log = stepper.segment(state, lane_seconds * len(live), keep)
         state = jax.tree.map(np.array, state)
+        assign(outcomes, occupant[live], tree_take(state.outcome, live))
 
-        assign(outcomes, restart[live], tree_take(state.outcome, live))
-        report(restart[live], jax.tree.map(lambda rows, live=live: rows[:, live], log), outcomes)
-        restart[state.outcome.status != Status.RUNNING.code] = -1
-        wasted += len(log.n_iter) * (restart < 0).sum() * lane_seconds * (len(queue) == 0)
+        # Of the entries for one iterate, only the last is kept.
+        last = np.diff(log.n_iter, axis=0, append=-1) != 0
+        steps = Steps(*(a[last & live] for a in np.broadcast_arrays(occupant, *log)))
+        occupant[state.outcome.status != Status.RUNNING.code] = -1
+        wasted = wasted + len(log.n_iter) * (occupant < 0).sum() * lane_seconds * (not waiting)
+        return Pool(restarts, begun, occupant, state, wasted), steps

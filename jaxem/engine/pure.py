@@ -36,7 +36,7 @@ def _floats(params: Params) -> Params:
 
 
 def _block(model: Model, rows: Rows) -> Block:
-    n, machine = n_rows(rows), plan.machine_for(jax.devices()[0])
+    n, machine = n_rows(rows), plan.machine_for(jax.local_devices()[0])
     size = machine.chunk_size(model.cost(rows.x, True), ASSUMED_LANES, n)
     return chunk(rows, -(-n // -(-n // size)))
 

@@ -215,7 +215,7 @@ class Fit:
         filled = self._scorer("impute", data, None if seed is None else seed_words(seed))
         for start, rows in data.scan():
             np.copyto(filled[start : start + len(rows.x)], rows.x, where=~np.isnan(rows.x))
-        return filled[:, 0] if len(getattr(x, "shape", None) or np.shape(x)) == 1 else filled
+        return filled[:, 0] if data.flat else filled
 
     def sample(self, n: int, seed: Any = 0, *, return_labels: bool = False) -> Any:
         """`n` new rows, and with `return_labels` the component of each."""

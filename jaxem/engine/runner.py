@@ -1,6 +1,7 @@
 """Restarts taken to their end on one data set, each in the fastest precision that is safe."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,14 +13,19 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision
 from jaxem.engine import plan
-from jaxem.engine.feed import Feed, groups, in_parallel
+from jaxem.engine.checkpoint import Checkpoint
+from jaxem.engine.devices import Device, in_parallel, local
+from jaxem.engine.feed import Feed, groups
 from jaxem.engine.loop import Limits, Outcome, Status
-from jaxem.engine.pool import Report, run_pool
+from jaxem.engine.pool import Pool, Steps, assign
 from jaxem.engine.stepper import Stepper
 
 # A batch may be this much work without a second thought, to spare a compile for a smaller one.
 FREE_BATCH_SECONDS = 1e-3
 HEAVY_PARAM_BYTES = 100e3
+
+Report = Callable[[Steps, Outcome], None]
+"""Told after each segment what steps were taken, and where all restarts have got to."""
 
 
 def not_started(params: Params) -> Outcome:
@@ -46,15 +52,18 @@ class Runner:
         algorithm: Algorithm,
         restarts: int,
         dtype: str | None = None,
-        device: Any = None,
+        devices: tuple[Device, ...] | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self.model, self.data, self.algorithm = model, data, algorithm
-        self.device = device or jax.devices()[0]
-        self.machine = plan.machine_for(self.device)
+        self.devices, self.checkpoint = devices or (jax.local_devices()[0],), checkpoint
+        self.used: set[Device] = set()
+        """The devices that have had work."""
+        self.machine = plan.machine_for(local(self.devices)[0])
         sample = data.sample(model.seed_size)
         self._probe = [rows.x for _, rows in groups(model, sample)]
         # A model may cut a row into pieces.
-        self._rows = len(data) * sum(map(n_rows, self._probe)) // n_rows(sample)
+        self._rows = data.total_rows * sum(map(n_rows, self._probe)) // n_rows(sample)
         self._param_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.blank()))
         self.ladder = plan.choose_ladder(self.machine, self.cost, self._rows, restarts, dtype)
         first = self.ladder[0].precision
@@ -62,11 +71,9 @@ class Runner:
         lanes = self._lanes(first, restarts)
         # Workers that share out rows wait for each other's M step. Where that is heavy and restarts
         # gain nothing from each other, each worker takes restarts of its own.
-        workers = self.machine.workers
+        workers = max(self.machine.workers, len(self.devices))
         apart = lanes == 1 and restarts >= workers and self._param_bytes > HEAVY_PARAM_BYTES
-        self.feed = Feed(
-            model, data, self.machine, lanes, first.anchored, self.device, 1 if apart else workers
-        )
+        self.feed = Feed(model, data, self.machine, self.devices, lanes, first.anchored, apart)
 
     def cost(self, anchored: bool) -> Cost:
         """What the average row costs."""
@@ -99,24 +106,37 @@ class Runner:
     ) -> None:
         precision = rung.precision
         limits = Limits(*map(np.asarray, (float(tol), max_iter, precision.eps, rung.max_error)))
-        stepper = Stepper(self.model, self.algorithm, self.feed, precision, limits)
         lanes = self._lanes(precision, len(queue))
-        seconds = self.seconds(precision, lanes) / lanes / len(self.feed.shares)
-        spare = self.machine.workers // len(self.feed.shares)
-        pools = max(1, min(spare, len(queue) // (2 * lanes - 1)))
+        teams = [self.feed.homes[0], *self.feed.spare][: max(1, len(queue) // (2 * lanes - 1))]
+        parts = np.array_split(queue, len(teams))
+        pools = [Pool.of(self.algorithm, outcomes, part, lanes) for part in parts]
+        history: list[list[Steps]] = [[] for _ in pools]
+        if self.checkpoint is not None:
+            saved = self.checkpoint.next_stage(pools, outcomes)
+            pools, history = [one.pool for one in saved], [[one.steps] for one in saved]
+            for one in saved:
+                assign(outcomes, one.pool.restarts, one.outcomes)
+                report(one.steps, outcomes)
+        workers = len(self.feed.devices) if len(self.feed.devices) > 1 else len(self.feed.homes)
+        seconds = self.seconds(precision, lanes) / lanes / workers
+        self.used |= {*teams, *self.feed.devices}
         interrupted = threading.Event()
 
-        def report_unless_interrupted(*news: Any) -> None:
-            if interrupted.is_set():
-                raise KeyboardInterrupt
-            report(*news)
-
-        def work(pool: int) -> None:
-            share = np.array_split(queue, pools)[pool]
-            run_pool(stepper, outcomes, share, lanes, seconds, report_unless_interrupted)
+        def work(number: int) -> None:
+            feed, pool = self.feed.on(teams[number % len(teams)]), pools[number]
+            stepper = Stepper(self.model, self.algorithm, feed, precision, limits)
+            while not (pool.finished or interrupted.is_set()):
+                pool, steps = pool.segment(stepper, outcomes, seconds)
+                report(steps, outcomes)
+                if self.checkpoint is not None:
+                    history[number].append(steps)
+                    self.checkpoint.offer(number, pool, outcomes, history[number])
 
         try:
-            in_parallel(work, pools)
+            if len(self.feed.devices) > 1:  # One exchange at a time, in the same order everywhere.
+                list(map(work, range(len(pools))))
+            else:
+                in_parallel(work, len(pools))
         finally:
             interrupted.set()
 
@@ -140,7 +160,7 @@ class Runner:
             self._run_rung(rung, outcomes, queue, tol, max_iter, report)
             coarse[queue] = rung.precision.dtype != "float64"
             onward = outcomes.status[queue] == Status.IMPRECISE.code
-            if finish and following and following.precision.dtype != rung.precision.dtype:
+            if finish and following and following.precision.eps < rung.precision.eps:
                 onward |= outcomes.status[queue] == Status.CONVERGED.code
             queue = queue[onward]
         if finish and coarse.any():

@@ -15,7 +15,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.leaves import overlay, read_params
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import tree_take
-from jaxem.engine.feed import in_parallel
+from jaxem.engine.devices import Device, in_parallel
 
 # The working memory, in floats, and the most restarts, of one batch of starts.
 BATCH_FLOATS, MAX_BATCH = 1 << 21, 32
@@ -103,14 +103,14 @@ class Starts(NamedTuple):
             return np.full(len(numbers), GIVEN, object)
         return np.array(self.model.strategies, object)[self._strategies(numbers)]
 
-    def draw(self, data: Dataset, numbers: np.ndarray, workers: int = 1) -> Params:
+    def draw(self, data: Dataset, numbers: np.ndarray, workers: int, device: Device) -> Params:
         """The first parameters of these restarts."""
         leaves = jax.tree.leaves(self.given)
         if leaves and not any(np.isnan(leaf).any() for leaf in leaves):
             if self.model.fixed is None:
                 return self._given(numbers)
             return jax.vmap(self.model.hold)(self._given(numbers))
-        rows = jax.device_put(self.model.seed_rows(data))
+        rows = jax.device_put(self.model.seed_rows(data), device)
         floats = self.model.k * len(rows.weights) + sum(a.size for a in jax.tree.leaves(rows))
         most = MAX_BATCH if self.model.batch_starts else 1
         size = min(round_up(len(numbers)), most, round_up(BATCH_FLOATS // floats + 1) // 2 or 1)

@@ -1,6 +1,7 @@
 """Steps for a batch of restarts: in one compiled loop, or with each pass made from the host."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ from jaxem.core.chunks import Block
 from jaxem.core.compiling import program
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, tree_where
-from jaxem.engine.feed import Feed, in_parallel
+from jaxem.engine.devices import Device, add_across, in_parallel
+from jaxem.engine.feed import Feed
 from jaxem.engine.loop import Limits, State, Status, advance, begin
 
 # The most steps between two visits to the host.
@@ -115,7 +117,7 @@ def _sweep(
 ) -> bounds.Sums:
     def one(query: _Query, sums: bounds.Sums) -> bounds.Sums:
         local = bounds.in_form(model, query.params, precision)
-        return bounds.sweep(local, query.rounded, block, sums)
+        return bounds.sweep(local, query.rounded, block, sums, precision)
 
     return jax.vmap(one)(query, sums)
 
@@ -152,16 +154,18 @@ class Stepper(NamedTuple):
     def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
         """Some steps, while more than `keep` restarts are running. NumPy in and out."""
         copying = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / VISIT_BYTES_PER_SECOND
-        seconds = np.clip(20 * copying, LOOP_SECONDS, 0.5) if self.feed.small else HOST_SECONDS
+        seconds = (
+            np.clip(20 * copying, LOOP_SECONDS, 0.5) if self.feed.in_one_block else HOST_SECONDS
+        )
         steps = int(np.clip(seconds / step_seconds, 1, MAX_SEGMENT))
-        if not self.feed.small:
+        if not self.feed.in_one_block:
             return self._from_host(state, steps, keep)
         state, log, taken = jax.device_get(
             _segment(
                 self.model,
                 self.algorithm,
                 state,
-                self.feed.shares[0],
+                list(next(iter(self.feed.rounds()))[0]),
                 self.limits,
                 np.int32(steps),
                 np.int32(keep),
@@ -171,28 +175,34 @@ class Stepper(NamedTuple):
         )
         return state, Log(log.n_iter[:taken], log.objective[:taken])
 
-    def _pass(self, query: _Query, with_stats: bool) -> list[bounds.Sums]:
-        """Each worker's sums over its share of the rows."""
+    def _pass(self, models: dict[Device, Model], query: _Query) -> list[bounds.Sums]:
+        """Sums that add up to those over all rows, on the first worker's device."""
+        feed, homes = self.feed, self.feed.homes
+        queries = {d: query if d == homes[0] else jax.device_put(query, d) for d in models}
+        shares = [_no_sums(queries[home].eta, bool(self.limits.max_iter > 0)) for home in homes]
 
-        def share(worker: int) -> bounds.Sums:
-            sums = _no_sums(query.eta, with_stats)
-            for block in self.feed.shares[worker]:
-                sums = _sweep(self.model, query, block, sums, self.precision)
-                sums.value.block_until_ready()
-            return sums
+        def work(blocks: list[Iterable[Block]], worker: int) -> None:
+            model, query = models[homes[worker]], queries[homes[worker]]
+            for block in blocks[worker]:
+                # One block runs while the next is made ready, and no more, so Ctrl-C is heard.
+                shares[worker].value.block_until_ready()
+                shares[worker] = _sweep(model, query, block, shares[worker], self.precision)
+            if feed.machine.is_host:
+                shares[worker].value.block_until_ready()
 
-        return in_parallel(share, len(self.feed.shares))
+        for blocks in feed.rounds():
+            in_parallel(functools.partial(work, blocks), len(blocks))
+        return shares if len(feed.devices) == 1 else [add_across(shares, homes, feed.devices)]
 
     def _from_host(self, state: State, steps: int, keep: int) -> tuple[State, Log]:
-        model, limits = jax.device_put((self.model, self.limits), self.feed.device)
-        this, entries = self._replace(model=model), []
-        state = jax.device_put(state, self.feed.device)
-        state, query = _open(model, self.algorithm, state, self.precision)
+        models = {home: jax.device_put(self.model, home) for home in set(self.feed.homes)}
+        model, algorithm, precision = models[self.feed.homes[0]], self.algorithm, self.precision
+        state, limits = jax.device_put((state, self.limits), self.feed.homes[0])
+        state, query = _open(model, algorithm, state, precision)
+        entries = []
         while len(entries) < steps and _running(np.asarray(state.outcome.status)) > keep:
-            shares = this._pass(query, with_stats=bool(self.limits.max_iter > 0))
-            state, query = _close(
-                model, self.algorithm, state, query, shares, limits, self.precision
-            )
+            shares = self._pass(models, query)
+            state, query = _close(model, algorithm, state, query, shares, limits, precision)
             entries.append((state.outcome.n_iter, state.outcome.objective))
         state, entries = jax.device_get((state, entries))
         return state, Log(*map(np.stack, zip(*entries, strict=True)))

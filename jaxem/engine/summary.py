@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxem.core import text
+from jaxem.engine import devices
 from jaxem.engine.loop import Status
 from jaxem.engine.runner import Runner
 
@@ -36,14 +37,14 @@ class Facts(NamedTuple):
         """The facts of a run."""
         data = runner.data
         return cls(
-            len(data),
+            data.total_rows,
             data.total_weight,
             data.row_weight,
             data.width,
             data.columns,
-            runner.model.data_notes(data),
+            runner.model.data_notes(data.whole),
             runner.algorithm.name,
-            runner.device.device_kind,
+            devices.describe(tuple(runner.used)),
             tol,
         )
 
