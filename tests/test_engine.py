@@ -14,7 +14,7 @@ import pytest
 import jaxem
 from jaxem import EM, FitWarning, GaussianMixture, Status
 from jaxem.core import products
-from jaxem.engine import feed, stepper
+from jaxem.engine import feed, pool, stepper
 from tests import hard_inputs as hard
 from tests import textbook
 from tests.cases.gaussian import GAPPY, X
@@ -85,6 +85,22 @@ def test_restarts_resume_from_their_parameters():
 
     resumed = run(2, run(1).restarts.params).restarts
     np.testing.assert_allclose(resumed.log_likelihood, run(3).restarts.log_likelihood, rtol=1e-12)
+
+
+def test_finished_restarts_leave_the_batch(monkeypatch):
+    def segment(self, state, *arguments):
+        sizes.append(len(state.fresh))
+        return whole(self, state, *arguments)
+
+    plain, sizes, whole = jaxem.fit(MODEL, X, restarts=4), [], stepper.Stepper.segment
+    monkeypatch.setattr(stepper.Stepper, "segment", segment)
+    monkeypatch.setattr(stepper, "LOOP_SECONDS", 0)
+    monkeypatch.setattr(stepper, "VISIT_BYTES_PER_SECOND", np.inf)
+    monkeypatch.setattr(pool, "SHRINK_SECONDS", 0)
+    fit = jaxem.fit(MODEL, X, restarts=4)
+    assert sizes[-1] < sizes[0]
+    for ours, theirs in zip(fit.restarts.trace, plain.restarts.trace, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-10)
 
 
 def test_gradient_em_takes_any_optax_optimiser():

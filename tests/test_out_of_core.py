@@ -25,7 +25,7 @@ def _little_room(monkeypatch):
     monkeypatch.setattr(plan, "CACHED_FILE_BYTES", 0)
     monkeypatch.setattr(feed, "MAX_BLOCK_SECONDS", 1e-3)
     monkeypatch.setattr(data, "SCAN_CELLS", 1 << 15)
-    monkeypatch.setattr(scoring, "SLICE_FLOATS", 1 << 18)
+    monkeypatch.setattr(scoring, "CALL_FLOATS", 1 << 18)
 
 
 def fit_to(x, **options):

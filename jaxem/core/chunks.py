@@ -56,6 +56,7 @@ def n_rows(tree: PyTree) -> int:
 
 def round_up(n: int, per_octave: int = 1) -> int:
     """The next of a few standard sizes, so that similar shapes share a compiled program."""
+    n = int(n)
     step = max(1, (1 << max(n - 1, 1).bit_length() - 1) // per_octave)
     return max(1, -(-n // step) * step)
 

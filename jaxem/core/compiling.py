@@ -30,17 +30,18 @@ class Program:
         self.function, self.threaded, self.jit_options = function, threaded, jit_options
         self.jitted = functools.cache(self._jit)
 
-    def _jit(self, small: bool) -> Any:
+    def _jit(self, small: bool, wide: bool = True) -> Any:
         wanted: dict[str, Any] = {}
         if jax.default_backend() == "cpu":
-            wanted |= QUICK_COMPILE if small else WIDE_VECTORS
+            wanted |= QUICK_COMPILE if small else WIDE_VECTORS if wide else {}
             wanted |= ONE_THREAD if small or not self.threaded else {}
         options = {name: value for name, value in wanted.items() if _exists(name, value)}
         return jax.jit(self.function, compiler_options=options, **self.jit_options)
 
     def __call__(self, *arguments: Any, small: bool = False) -> Any:
         """Run it. `small` says that the compile will take longer than all the runs."""
-        return self.jitted(small)(*arguments)
+        # The model, where there is one, comes first.
+        return self.jitted(small, getattr(arguments[0], "wide_vectors", True))(*arguments)
 
 
 def program(*, threaded: bool = False, **jit_options: Any) -> Callable[[Callable], Program]:

@@ -65,6 +65,8 @@ class Model(Module):
     """How many of the first strategies are used unless `init` names one; all if None."""
     batch_starts: ClassVar[bool] = True
     """Whether `start` gains from being vmapped."""
+    wide_vectors: ClassVar[bool] = True
+    """Whether a pass gains from 512-bit vectors, as loops over rows do and short loops do not."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
 
@@ -262,6 +264,14 @@ class Model(Module):
     def posterior(self, eta: PyTree, rows: Rows) -> Float[Array, "k n"]:
         """The expected latent variable of each row in a chunk."""
         raise NotImplementedError(f"{self.name} has no posterior for single rows.")
+
+    def predict(self, eta: PyTree, rows: Rows) -> Array:
+        """The likeliest latent value of each row in a chunk."""
+        return self.posterior(eta, rows).argmax(axis=-2)
+
+    def decode(self, table: np.ndarray) -> Any:
+        """A table like those that `read` makes, in the form in which the user gives it."""
+        return table
 
     def impute(self, eta: PyTree, rows: Rows, key: PRNGKeyArray | None) -> Float[Array, "d n"]:
         """Conditional means of a chunk's missing cells, or draws given a key, in data units."""

@@ -215,7 +215,8 @@ class Fit:
         filled = self._scorer("impute", data, None if seed is None else seed_words(seed))
         for start, rows in data.scan():
             np.copyto(filled[start : start + len(rows.x)], rows.x, where=~np.isnan(rows.x))
-        return filled[:, 0] if data.flat else filled
+        filled = self._scorer.model.decode(filled)
+        return filled[:, 0] if data.flat and isinstance(filled, np.ndarray) else filled
 
     def sample(self, n: int, seed: Any = 0, *, return_labels: bool = False) -> Any:
         """`n` new rows, and with `return_labels` the component of each."""

@@ -15,8 +15,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, double_precision
 from jaxem.engine import plan
-from jaxem.engine.devices import in_parallel
-from jaxem.engine.feed import groups
+from jaxem.engine.feed import groups, in_parallel
 from jaxem.engine.starts import key_for
 
 # The working memory, in floats, that a slice goes through, and the fewest rows in a chunk.
@@ -48,7 +47,7 @@ class Scorer:
 
     def __init__(self, model: Model, params: Params, columns: tuple[str, ...] | None) -> None:
         self.model, self.params = model.for_scoring(params)
-        self.columns, self.machine = columns, plan.machine_for(jax.local_devices()[0])
+        self.columns, self.machine = columns, plan.machine_for(jax.devices()[0])
 
     @functools.cached_property
     def _ready(self) -> tuple[Model, Any, bool]:
@@ -92,7 +91,7 @@ class Scorer:
         result = np.empty((len(data), *head.shape[1:]), head.dtype)
         result[:size] = head
         starts = range(size, len(data), size)
-        workers = min(1 if data.sequential else self.machine.workers, len(starts))
+        workers = min(self.machine.workers, len(starts))
 
         def work(worker: int) -> None:
             for start in starts[worker::workers]:
