@@ -1,5 +1,5 @@
 """Conjugate priors."""
 
-from jaxem.core.priors import Dirichlet, NormalInverseWishart
+from jaxem.core.priors import Beta, Dirichlet, Gamma, NormalInverseGamma, NormalInverseWishart
 
-__all__ = ["Dirichlet", "NormalInverseWishart"]
+__all__ = ["Beta", "Dirichlet", "Gamma", "NormalInverseGamma", "NormalInverseWishart"]

@@ -1,7 +1,7 @@
 """The protocol between a density and the models that have k copies of it."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import equinox as eqx
@@ -160,6 +160,12 @@ class Family(Module):
     def columns(self, params: Params, names: list[str]) -> dict[str, np.ndarray]:
         """Headings and one value per component, for a summary."""
         return {}
+
+    def extras(self) -> dict[str, Callable[[Any], Any]]:
+        return {}
+
+    def decode(self, table: np.ndarray) -> Any:
+        return table
 
     def for_scoring(self, params: Params) -> tuple[Self, Params]:
         return self, params

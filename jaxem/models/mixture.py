@@ -210,6 +210,12 @@ class Mixture(Model):
         more = f"\n... and {text.counted(hidden, 'more column')}" * (hidden > 0)
         return text.table(["", "weight", *columns], rows) + more
 
+    def extras(self) -> dict[str, Callable[[Any], Any]]:
+        return self.family.extras()
+
+    def decode(self, table: np.ndarray) -> Any:
+        return self.family.decode(table)
+
     def for_scoring(self, params: MixtureParams) -> tuple[Self, MixtureParams]:
         family, components = self.family.for_scoring(params.components)
         return self.replace(family=family), params._replace(components=components)
