@@ -170,13 +170,15 @@ def _records(only: str) -> Iterator[dict[str, Any]]:
 
             x, model = pd.read_csv(folder / record["file"]), jaxem.KMeans(record["k"])
             fits = (jaxem.fit(model, x[record["columns"]], seed=s) for s in range(RECORD_SEEDS))
-            excess = [100 * (fit.inertia / record["value"] - 1) for fit in fits]
-            yield {
-                "case": case,
-                "median % above": float(np.median(excess)),
-                "worst % above": max(excess),
-                "scikit-learn % above": 100 * record["default_sklearn_median"] / record["value"]
-                - 100,
+            inertias = [fit.inertia for fit in fits]
+            found = {
+                "median": np.median(inertias),
+                "worst": max(inertias),
+                "scikit-learn median": record["default_sklearn_median"],
+            }
+            yield {"case": case} | {
+                f"{name} % above": round(100 * float(value / record["value"] - 1), 3) + 0.0
+                for name, value in found.items()
             }
 
 

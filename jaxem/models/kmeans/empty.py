@@ -3,11 +3,14 @@
 The bound does not depend on such a centre, so any place for it is an exact M step.
 """
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-# An empty centre lands this far from a cluster's mean, in standard errors of that mean. The
-# cluster always has a row further out than that on the same side, however skewed it is.
+from jaxem.core.numerics import in_any_batch
+
+# An empty centre lands this far from a cluster's mean, in standard errors of that mean, at most.
+# However skewed a cluster is, it has rows a standard error out on both sides.
 NUDGE = 0.25
 
 
@@ -17,16 +20,17 @@ def _directions(k: int, d: int) -> Float[Array, "k d"]:
 
 
 def reseed(
-    centers: Float[Array, "k d"],
-    empty: Bool[Array, " k"],
-    means: Float[Array, "k d"],
-    sizes: Float[Array, " k"],
-    inertias: Float[Array, " k"],
+    means: Float[Array, "k d"], sizes: Float[Array, " k"], inertias: Float[Array, " k"]
 ) -> Float[Array, "k d"]:
-    """Move the `empty` centres beside the means of the clusters of most inertia, to split them."""
-    k, d = centers.shape
+    """Move each centre of size zero beside the mean of a cluster of high inertia, to split it."""
+    k, d = means.shape
     divisible = (inertias > 0).sum()
-    donor = jnp.argsort(-inertias)[(jnp.cumsum(empty) - 1) % jnp.maximum(divisible, 1)]
-    error = jnp.sqrt(jnp.where(inertias > 0, inertias, 1)) / jnp.maximum(sizes, 1)
-    beside = means[donor] + NUDGE / d * error[donor, None] * _directions(k, d)
-    return jnp.where((empty & (divisible > 0))[:, None], beside, centers)
+    empty = (sizes == 0) & (divisible > 0)
+
+    def moved() -> Array:
+        donor = jnp.argsort(-inertias)[(jnp.cumsum(empty) - 1) % jnp.maximum(divisible, 1)]
+        error = jnp.sqrt(jnp.where(inertias > 0, inertias, 1)) / jnp.maximum(sizes, 1)
+        beside = means[donor] + NUDGE / d * error[donor, None] * _directions(k, d)
+        return jnp.where(empty[:, None], beside, means)
+
+    return jax.lax.cond(in_any_batch(empty.any()), moved, lambda: means)

@@ -139,8 +139,7 @@ class KMeans(Model):
         means = shift if self.anchors is None else shift + self.anchors
         means = jnp.where(seen > 0, means, params.centers)
         inertias = (stats.curvature - (shift * stats.slope).sum(axis=1)) / self.row_weight
-        sizes = stats.offset / self.row_weight
-        return KMeansParams(empty.reseed(means, sizes == 0, means, sizes, inertias))
+        return KMeansParams(empty.reseed(means, stats.offset / self.row_weight, inertias))
 
     def constraints(self, params: KMeansParams) -> PyTree:
         return KMeansParams(constraints.Real(params.centers.shape[-2:]))  # type: ignore[arg-type]
