@@ -124,14 +124,16 @@ class KMeans(Model):
         squares = w * (r**2).sum(axis=1, keepdims=True)
         tables = [w * r, jnp.hstack([w, squares])] + ([] if missing is None else [w * missing])
         sums, scalars, *gaps = kernels.tally(self.k, z, tables)
-        stats = Natural(scalars[:, 0], sums, scalars[:, 1], gaps[0] if gaps else None)
         # The squares are nearly all of an anchored value, and a scatter adds them less accurately.
-        value, new = -squares.sum() / 2, {}
-        for name, part in stats._asdict().items():
-            if part is not None:
-                new[name] = getattr(totals, name) + part
-                value += 0 if name == "curvature" else jnp.vdot(part, getattr(eta, name))
-        return value, totals._replace(**new)
+        value = jnp.vdot(scalars[:, 0], eta.offset) + jnp.vdot(sums, eta.slope) - squares.sum() / 2
+        if gaps:
+            value += jnp.vdot(gaps[0], eta.gaps)
+        return value, Natural(
+            offset=totals.offset + scalars[:, 0],
+            slope=totals.slope + sums,
+            curvature=totals.curvature + scalars[:, 1],
+            gaps=totals.gaps + gaps[0] if gaps else totals.gaps,
+        )
 
     def m_step(self, stats: Natural, params: KMeansParams) -> KMeansParams:
         seen = stats.offset[:, None] - stats.gaps
