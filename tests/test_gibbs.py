@@ -54,8 +54,11 @@ def p_value(observed, probabilities):
     return stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue
 
 
-def fit_of_kernel(counts, alpha, eta, steps, n=10_000, sweeps=30):
-    """The p-value of the last states of `n` independent chains; the posterior; the acceptance."""
+def fit_of_kernel(counts, alpha, eta, steps, n=10_000, sweeps=60):
+    """The p-value of the last states of `n` independent chains; the posterior; the acceptance.
+
+    All share one start, which an uncollapsed chain takes about 45 sweeps to forget.
+    """
     post = Posterior.of(csr(counts), alpha, eta, steps)
     first = jax.device_put(posterior.start(post, np.random.default_rng(0)))
 

@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array
 from scipy.optimize import linear_sum_assignment
 
+from jaxem.core.compiling import program
 from jaxem.core.numerics import double_precision, tree_take
-from jaxem.engine.feed import in_parallel
+from jaxem.engine.devices import in_parallel
 from jaxem.engine.plan import machine_for
 from jaxem.engine.starts import key_for
 from jaxem.sampling import kernel, posterior
@@ -22,8 +23,6 @@ from jaxem.sampling.posterior import Chain, Posterior
 MOST_SWEEPS = 25
 # Tokens times topics in a segment: about half a second of one core.
 MOST_WORK = 1.2e9
-# A step takes about ten microseconds, less than it costs to hand part of it to another thread.
-CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # On the CPU, chains share a batch until a step has about this many tokens.
 CPU_LANES = 512
 # The share of the warm-up over which smoothed priors shrink to the model's.
@@ -71,19 +70,15 @@ def _segment(post: Posterior, chain: Chain, key: Array, span: _Span) -> tuple:
     return chain, Record(log[0], log[1], sums)
 
 
-@functools.cache
-def _program(platform: str) -> Callable:
-    def batch(post: Posterior, chains: Chain, seed: Array, numbers: Array, span: _Span) -> tuple:
-        def one(chain: Chain, number: Array) -> tuple:
-            return _segment(post, chain, key_for(seed, number), span)
+@program(donate_argnames="chains")
+def _batch(post: Posterior, chains: Chain, seed: Array, numbers: Array, span: _Span) -> tuple:
+    def one(chain: Chain, number: Array) -> tuple:
+        return _segment(post, chain, key_for(seed, number), span)
 
-        if len(numbers) > 1:
-            return jax.vmap(one)(chains, numbers)
-        # Under vmap every gather and scatter would build an index with one more column.
-        return tree_take(one(*tree_take((chains, numbers), 0)), None)
-
-    options = CPU_OPTIONS if platform == "cpu" else None
-    return jax.jit(batch, donate_argnames="chains", compiler_options=options)
+    if len(numbers) > 1:
+        return jax.vmap(one)(chains, numbers)
+    # Under vmap every gather and scatter would build an index with one more column.
+    return tree_take(one(*tree_take((chains, numbers), 0)), None)
 
 
 def matched(counts: Counts, target: Counts, alpha: np.ndarray) -> Counts:
@@ -143,7 +138,7 @@ def run(
     def advance(b: int, segment: range) -> None:
         numbers, count = batches[b], len(segment)
         span = _Span(*np.array([segment.start, count, warmup], np.int32))
-        states[b], found = _program(device.platform)(on_device, states[b], seed, numbers, span)
+        states[b], found = _batch(on_device, states[b], seed, numbers, span)
         log_joint[numbers, segment.start : segment.stop] = np.asarray(found.log_joint)[:, :count]
         acceptance[numbers, segment.start : segment.stop] = np.asarray(found.acceptance)[:, :count]
         if count and segment.start >= warmup:

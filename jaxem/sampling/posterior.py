@@ -107,7 +107,7 @@ def start(post: Posterior, rng: np.random.Generator) -> Chain:
     documents, words = post.schedule
     width = math.prod(draws.grid(post.k))
     topics = rng.integers(post.k, size=words.counted.shape, dtype=np.int32)
-    priors = np.append(post.alpha, post.eta)
+    priors = np.hstack([post.alpha, post.eta])
     count = max(post.lengths.max(), post.frequencies.max())
     narrow = (priors.clip(*FLOAT32_PRIORS) == priors).all() and count <= MOST_FLOAT32_COUNT
 

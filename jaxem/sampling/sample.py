@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxem.core import checks, text
-from jaxem.engine.fit import check_device
+from jaxem.engine.devices import choose, local
 from jaxem.engine.monitor import BAR_DELAY, interactive
 from jaxem.engine.starts import seed_words
 from jaxem.models.topics.lda import LDA
@@ -111,7 +111,7 @@ def gibbs(
     if warmup >= sweeps:
         raise ValueError(f"warmup is {warmup}, which leaves none of the {sweeps} sweeps to keep.")
     steps = None if steps is None else checks.whole_number("steps", steps)
-    words, device = seed_words(seed), check_device(devices)
+    words, device = seed_words(seed), local(choose(devices))[0]
     bound, data = model.bind(model.read(counts))
     matrix = data.x.matrix
     _check_whole(matrix, data.columns)

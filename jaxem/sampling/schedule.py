@@ -102,9 +102,9 @@ def _places(claims: list[tuple[np.ndarray, int]], steps: int) -> np.ndarray:
 def _side(owners: np.ndarray, sizes: np.ndarray, tokens: np.ndarray) -> Side:
     n = len(sizes)
     uncollapsed = np.flatnonzero(sizes > most_collapsed(len(tokens))).astype(np.int32)
-    counted = np.append(owners, n).astype(np.int32)[tokens]
+    counted = np.concatenate([owners, [n]], dtype=np.int32)[tokens]
     # Padding reads any row but its own, so it passes for uncollapsed and enters no total.
-    read = np.append(np.arange(n), 0).astype(np.int32)
+    read = np.arange(n + 1, dtype=np.int32) % n
     read[uncollapsed] = n + 1 + np.arange(len(uncollapsed))
     return Side(counted, read[counted], uncollapsed)
 
