@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxem.core.chunks import Block, Rows
+from jaxem.core.chunks import Block
 from jaxem.core.numerics import safe_divide, tree_take
 from jaxem.models.topics import special, tokens
 from jaxem.models.topics.layout import Bags
@@ -42,7 +42,6 @@ def anneal(key: PRNGKeyArray, block: Block, k: int, steps: Array, given: Logits 
     weighted = x.cells.counts * weights[..., None]
     scale = weighted.max()
     cells = Bags.of(x.cells.words, (weighted / scale).astype("float32"))
-    rows = Rows(x.replace(cells=cells), jnp.ones_like(weights, "float32"))
     noise = jax.random.uniform(key, (n_words, k), "float32", -1, 1)
     first = Logits(jnp.ones((n_docs, k), "float32"), jnp.ones((n_words, k), "float32"))
 
@@ -57,7 +56,7 @@ def anneal(key: PRNGKeyArray, block: Block, k: int, steps: Array, given: Logits 
         )
 
         def add_chunk(j: Array, tally: Tally) -> Tally:
-            return tokens.add_counts(tables, tree_take(rows, j), tally)[1]
+            return tokens.add_products(tables, x.doc[j], tree_take(cells, j), tally)[0]
 
         tally = tokens.open_tally(tables, jax.tree.map(jnp.zeros_like, counts))
         return tokens.close_tally(tables, jax.lax.fori_loop(0, len(weights), add_chunk, tally))

@@ -31,10 +31,15 @@ def expected_log(q: Array, axis: int = -1) -> Array:
 
 def divergence(q: Array, prior: Array, axis: int = -1) -> Array:
     """KL(q || prior). The prior is one number, or has one for each entry of the last axis."""
-    repeats = q.shape[axis] / prior.size
-    log_beta = repeats * gammaln(prior).sum() - gammaln(repeats * prior.sum())
+    size = q.shape[axis]
+    repeats = size / prior.size
+    # Each call of gammaln is several kernels to compile, so the short arrays share one.
+    totals = q.sum(axis)
+    short = gammaln(jnp.concatenate([totals, repeats * prior.sum()[None], prior.ravel()]))
+    n = len(totals)
     terms = (q - prior) * expected_log(q, axis) - gammaln(q)
-    return terms.sum(axis) + gammaln(q.sum(axis)) + log_beta
+    sums = jnp.tensordot(terms, jnp.ones(size, q.dtype), (axis, 0))
+    return sums + short[:n] + repeats * short[n + 1 :].sum() - short[n]
 
 
 def improve(alpha: Float[Array, " k"], mean_log: Float[Array, " k"]) -> Float[Array, " k"]:

@@ -10,7 +10,7 @@ from jaxem.core.numerics import safe_divide
 from jaxem.models.topics.layout import Bags
 
 # A document stops when no topic's share of its tokens moves by more than this in a step.
-TOLERANCE = 1e-7
+TOLERANCE = 1e-6
 MAX_STEPS = 2000
 # No factor falls further below the largest than this, in nats, so that no product underflows.
 DEPTH = 300.0

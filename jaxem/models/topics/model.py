@@ -32,15 +32,9 @@ SETTLING_STEPS = 100
 START_CHUNK_FLOATS = {"cpu": 1 << 17, "other": 1 << 26}
 # Copies of the parameters that a step holds at once.
 WORKING_COPIES = 12
+# About how many times folding in goes through a document.
+FOLDING_STEPS = 100
 SUMMARY_TOPICS, SUMMARY_WORDS = 20, 8
-
-
-@dataclasses.dataclass(frozen=True)
-class Facts:
-    """What a bound model remembers of its corpus."""
-
-    n_docs: int
-    n_words: int
 
 
 class TopicModel(Model):
@@ -49,7 +43,8 @@ class TopicModel(Model):
     The parameters have `topic_word`, and `doc_topic` with a row for each training document.
     """
 
-    facts: Facts | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+    shape: tuple[int, int] | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+    """The training corpus's documents and words, once the model is bound."""
     n_tokens: Any = eqx.field(default=None, kw_only=True, repr=False)
     """The weighted number of tokens in the training corpus."""
     doc_weights: Any = eqx.field(default=None, kw_only=True, repr=False)
@@ -126,22 +121,22 @@ class TopicModel(Model):
     # The data.
 
     def read(self, data: Any) -> Dataset:
-        if isinstance(data, jax.Array) and data.ndim == 2 and data.size and not self.facts:
+        if isinstance(data, jax.Array) and data.ndim == 2 and data.size and not self.shape:
             if not isinstance(data, jax.core.Tracer):
                 corpus.read_counts(np.asarray(data))
             return Dataset(Pieces.of_dense(data))
         matrix, names = corpus.read_named_counts(data)
-        if self.facts and matrix.shape[1] != self.facts.n_words:
+        if self.shape and matrix.shape[1] != self.shape[1]:
             raise ValueError(
                 f"counts has {matrix.shape[1]:,} columns, but the model has "
-                f"{self.facts.n_words:,} words; count new documents with the same vocabulary."
+                f"{self.shape[1]:,} words; count new documents with the same vocabulary."
             )
         return Dataset(Documents.of(matrix), names)
 
     def bind(self, data: Dataset) -> tuple[Self, Dataset]:
         if isinstance(data.x, Pieces):
             data = dataclasses.replace(data, x=self.read(np.asarray(data.x.cells.counts)).x)
-        n_docs, n_words = data.x.shape
+        n_docs, n_words = data.x.corpus_shape
         weights = np.zeros(n_docs)
         weights[slice(None) if data.kept is None else data.kept] = (
             1 if data.weights is None else data.weights
@@ -155,22 +150,24 @@ class TopicModel(Model):
             "use fewer topics, or drop rare words",
         )
         model = self.replace(
-            facts=Facts(n_docs, n_words),
+            shape=(n_docs, n_words),
             n_tokens=np.asarray(weights @ lengths),
             doc_weights=weights * (lengths > 0),
         )
         return model, data
 
     def _blanks(self) -> tuple[Any, Any]:
-        assert self.facts is not None
-        shapes = (self.k, self.facts.n_words), (self.facts.n_docs, self.k)
+        assert self.shape is not None
+        shapes = (self.k, self.shape[1]), (self.shape[0], self.k)
         return np.full(shapes[0], np.nan), np.full(shapes[1], np.nan)
 
     def split(self, x: Documents) -> Iterator[tuple[Any, PyTree]]:
         return x.bags() if self.folding else iter([x.pieces()])
 
     def cost(self, x: Pieces | Bags, anchored: bool) -> Cost:
-        cells = (x.cells if isinstance(x, Pieces) else x).words.shape[1]
+        if isinstance(x, Bags):
+            return Cost(0, FOLDING_STEPS * x.words.shape[1] * self.k, 0)
+        cells = x.cells.words.shape[1]
         return Cost(2 * cells, cells * self.k, 6 * cells * self.k)
 
     def default_tol(self, data: Dataset) -> float:

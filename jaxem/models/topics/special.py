@@ -60,6 +60,7 @@ def _lifted(x: Array) -> tuple[Array, Array, Array]:
     return jnp.where(low, x + LIFT, x), jnp.where(low, a * b, 1), jnp.where(low, slope, 0)
 
 
+@jax.jit
 def digamma(x: Array) -> Array:
     """The derivative of `gammaln`, for x > 0."""
     z, product, slope = _lifted(x)
@@ -68,6 +69,7 @@ def digamma(x: Array) -> Array:
     return log(z) - w * (0.5 + w * series) - slope / product
 
 
+@jax.jit
 def gammaln(x: Array) -> Array:
     """log gamma(x), for x > 0."""
     z, product, _ = _lifted(x)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxem.core.chunks import Rows
 from jaxem.core.numerics import LOG_ZERO, in_any_batch, log_sum_exp
-from jaxem.models.topics.layout import Pieces
+from jaxem.models.topics.layout import Bags, Pieces
 
 # Indices come from the corpus, whose shape `_check_shapes` has compared with the tables'.
 TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -126,30 +126,40 @@ def _batch_size(n: int, floats_each: int) -> int:
     return max(sizes, default=n if most else 1)
 
 
+def _least(dtype: Any) -> float:
+    """The least sum of products in which floored factors are lost in the roundoff."""
+    return _floor(dtype) / float(jnp.finfo(dtype).eps)
+
+
+def add_products(
+    tables: Tables, docs: Array, cells: Bags, tally: Tally
+) -> tuple[Tally, Float[Array, "n cells"]]:
+    """Tally the cells whose sums of products are not too small to trust, and return the sums."""
+    least = _least(tables.doc.dtype)
+
+    def add_batch(tally: Tally, batch: tuple[Array, Bags]) -> tuple[Tally, Array]:
+        docs, words, counts = batch[0], batch[1].words, batch[1].counts
+        doc, word = tables.doc.at[docs].get(**TRUSTED), tables.word.at[words].get(**TRUSTED)
+        # Sums are written as products, which XLA runs two to ten times faster on a CPU.
+        p = jnp.einsum("nck,nk->nc", word, doc)
+        ratio = jnp.where(p < least, 0, counts) / jnp.maximum(p, least)
+        by_piece = jnp.einsum("nc,nck->nk", ratio, word)
+        return _scatter(tally, docs, words, by_piece, ratio[..., None] * doc[:, None]), p
+
+    size = _batch_size(len(docs), cells.words.shape[1] * tables.doc.shape[1])
+    batches = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), (docs, cells))
+    tally, p = jax.lax.scan(add_batch, tally, batches)
+    return tally, p.reshape(cells.words.shape)
+
+
 def add_counts(tables: Tables, rows: Rows, tally: Tally) -> tuple[Array, Tally]:
     """A chunk's weighted `log_partition`, and the tally with its expected topic counts."""
     x, logits, dtype = rows.x, tables.logits, tables.doc.dtype
     _check_shapes(logits, x)
     words, counts = x.cells.words, (x.cells.counts * rows.weights[:, None]).astype(dtype)
-    least = _floor(dtype) / jnp.finfo(dtype).eps
-
-    def add_batch(tally: Tally, batch: tuple[Array, Array, Array]) -> tuple[Tally, Array]:
-        docs, words, counts = batch
-        doc, word = tables.doc.at[docs].get(**TRUSTED), tables.word.at[words].get(**TRUSTED)
-        # Sums are written as products, which XLA runs two to ten times faster on a CPU.
-        p = jnp.einsum("nck,nk->nc", word, doc)
-        # The barrier keeps XLA from repeating the division for every topic.
-        ratio = jax.lax.optimization_barrier(
-            jnp.where(p < least, 0, counts / jnp.maximum(p, least))
-        )
-        by_piece = jnp.einsum("nc,nck->nk", ratio, word)
-        return _scatter(tally, docs, words, by_piece, ratio[..., None] * doc[:, None]), p
-
-    size = _batch_size(len(words), words.shape[1] * tables.doc.shape[1])
-    batches = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), (x.doc, words, counts))
-    tally, p = jax.lax.scan(add_batch, tally, batches)
-    small = p.reshape(counts.shape) < least
-    p = jnp.where(small, 1, p.reshape(counts.shape))
+    tally, p = add_products(tables, x.doc, Bags.of(words, counts), tally)
+    small = p < _least(dtype)
+    p = jnp.where(small, 1, p)
 
     # Small Dirichlet parameters can leave a token nothing but floored factors.
     left = jnp.where(small, counts, 0)
