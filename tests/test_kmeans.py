@@ -83,13 +83,14 @@ def test_tuned_statistics_are_the_gradient(d, k, anchored, gaps):
     x[:, 1] = np.where(gaps & (rng.random(64) < 0.3), np.nan, x[:, 1])
     labels = np.where(rng.random(64) < 0.2, rng.integers(k, size=64), -1)
     *_, (_, rows) = groups(KMeans(k), Rows(x, rng.random(64), labels))
+    precision = Precision("float64", anchored)
 
     @jax.jit
     def both(block):
         def expect(with_stats, eta=None):
-            model = bound.in_form(KMeans(k), params, Precision("float64", anchored))
+            model = bound.in_form(KMeans(k), params, precision)
             eta = model.natural(params) if eta is None else eta
-            return eta, bound.sweep(model, eta, block, bound.no_sums(eta, with_stats))
+            return eta, bound.sweep(model, eta, block, bound.no_sums(eta, with_stats), precision)
 
         eta, tuned = expect(True)
         return (tuned.value, tuned.stats), jax.value_and_grad(lambda e: expect(False, e)[1].value)(
