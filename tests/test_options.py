@@ -18,6 +18,7 @@ rng = np.random.default_rng(0)
 Z = rng.permutation(np.repeat([0, 1], [90, 60]))
 X = rng.normal(size=(150, 2)) @ [[1, 0.6], [0, 1]] + Z[:, None] * [3, 0]
 MODEL = GaussianMixture(2)
+START = {"means": [[0, 0], [3, 0]]}
 TRUTH = np.array([0, 0, 0, 3, 0, 1, 0.6, 1, 1, 0.6, 1])
 
 
@@ -65,7 +66,7 @@ def test_conjugate_priors_give_the_posterior_mode():
             total += stats.multivariate_normal.logpdf(m, mean, c / 2)
         return total
 
-    fit = jaxem.fit(GaussianMixture(2, prior=prior), X, init={"means": [[0, 0], [3, 0]]})
+    fit = jaxem.fit(GaussianMixture(2, prior=prior), X, init=START)
     assert fit.objective == pytest.approx(direct_maximum(objective), abs=1e-4)
     assert fit.objective == pytest.approx(objective(fit.params.weights, *fit.params.components))
     assert fit.log_likelihood == pytest.approx(textbook.log_prob(fit.params, X).sum())
@@ -80,7 +81,7 @@ def test_a_default_prior_follows_the_units_of_the_data():
 
 def test_any_differentiable_prior_by_gradient_em():
     model = GaussianMixture(2, prior=lambda p: -5 * jnp.log1p(p.components.means**2).sum())
-    fit = jaxem.fit(model, X, restarts=1)
+    fit = jaxem.fit(model, X, init=START)
     best = direct_maximum(lambda w, m, c: log_likelihood(w, m, c) - 5 * np.log1p(m**2).sum())
     assert fit.objective == pytest.approx(best, abs=1e-4)
     assert np.diff(fit.trace).min() > -1e-10
@@ -115,7 +116,7 @@ def test_fixed_values(name, value, n_params):
         named[name] = np.where(np.isnan(value), named[name], value)
         return log_likelihood(**named)
 
-    fit = jaxem.fit(MODEL, X, fixed={name: value}, restarts=4)
+    fit = jaxem.fit(MODEL, X, fixed={name: value}, init=START)
     assert fit.log_likelihood == pytest.approx(direct_maximum(objective), abs=1e-4)
     held = fit.params.weights if name == "weights" else getattr(fit.params.components, name)
     np.testing.assert_array_equal(np.where(np.isnan(value), np.nan, held), value)

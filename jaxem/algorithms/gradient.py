@@ -34,7 +34,7 @@ class _Search(NamedTuple):
     slope: Array
     scale: Array
     optimizer: Any
-    count: Array
+    tries: Array
 
 
 class GradientEM(Ascent):
@@ -81,15 +81,15 @@ class GradientEM(Ascent):
             direction = tree_where(slope < 0, direction, jax.tree.map(jnp.negative, grad))
             slope = jnp.where(slope < 0, slope, -tree_dot(grad, grad))
             scale = jnp.minimum(1, GROW * last.scale)
-            moved = _Search(point, value, direction, slope, scale, state, last.count)
+            moved = _Search(point, value, direction, slope, scale, state, last.tries)
             shortened = last._replace(scale=SHRINK * last.scale)
             better = (value < last.loss) & jnp.isfinite(slope)
-            return tree_where(better, moved, shortened)._replace(count=last.count + 1)
+            return tree_where(better, moved, shortened)._replace(tries=last.tries + 1)
 
         def promising(search: _Search) -> Array:
             least = INNER_TOLERANCE * jnp.abs(search.loss) + jnp.finfo(search.loss.dtype).eps / 16
-            worthwhile = (search.count == 0) | (-search.slope * search.scale > least)
-            return worthwhile & (search.count <= self.steps)
+            worthwhile = (search.tries == 0) | (-search.slope * search.scale > least)
+            return worthwhile & (search.tries <= self.steps)
 
         still, zero = jax.tree.map(jnp.zeros_like, origin), jnp.zeros(())
         first = _Search(still, zero + jnp.inf, still, zero, zero + 1, optimizer.init(still), 0)  # type: ignore[arg-type]

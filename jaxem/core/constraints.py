@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxem.core import linalg
 from jaxem.core.numerics import safe_divide
@@ -83,7 +83,7 @@ class Real(Constraint):
 class Positive(Constraint):
     """Entries above `floor`, by their logarithms."""
 
-    floor: Array | float = 0.0
+    floor: ArrayLike = 0.0
 
     def constrain(self, free: Array) -> Array:
         return self.floor + jnp.exp(free)
@@ -141,7 +141,7 @@ class PositiveDefinite(Constraint):
     The factor is relative to that of `near`, if given, which conditions steps from there well.
     """
 
-    floor: Array | float = 0.0
+    floor: ArrayLike = 0.0
     near: Array | None = None
 
     def _parts(self, like: Array) -> tuple[Array, Array, Array]:

@@ -93,7 +93,7 @@ class Dataset:
         """Where the row at `position` is in the caller's data."""
         return int(position if self.kept is None else self.kept[position])
 
-    def column_name(self, j: int) -> str:
+    def column_name(self, j: int | np.integer) -> str:
         """A column as a message names it."""
         return f"column {j if self.columns is None else repr(self.columns[j])}"
 

@@ -54,10 +54,11 @@ def read_params(model: Model, given: Any, option: str, batched: bool = False) ->
     If `batched`, values may have a leading restart axis, and the result always has one.
     """
     blank = model.blank()
-    blanks, structure = jax.tree.flatten(blank)
+    blanks = jax.tree.leaves(blank)
+    structure: Any = jax.tree.structure(blank)
     names = leaf_names(blank)
     if not isinstance(given, Mapping):
-        if jax.tree.structure(given) != structure:
+        if structure != jax.tree.structure(given):
             raise ValueError(
                 f"{option} must be the model's params or a dict of {', '.join(names)}."
             )

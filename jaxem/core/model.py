@@ -3,7 +3,7 @@
 import abc
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import equinox as eqx
 import jax
@@ -16,7 +16,7 @@ from jaxem.core.chunks import Cost, Rows, n_rows, pad, round_up, rows_last
 from jaxem.core.data import Dataset
 from jaxem.core.numerics import exact_products
 
-Params = PyTree
+Params: TypeAlias = PyTree
 
 # Starts are drawn from a sample of at least this many rows, and of this many per component.
 SEED_ROWS = 2048

@@ -38,4 +38,4 @@ def _product(precision: str | None) -> Callable[[Shares, Features], Array]:
 
 def weighted_sums(shares: Shares, features: Features) -> Float[Array, "*batch k f"]:
     """`shares @ features.T`. Under vmap, all restarts fold into the width of one product."""
-    return _product(jax.config.jax_default_matmul_precision)(shares, features)
+    return _product(jax.default_matmul_precision.value)(shares, features)

@@ -84,7 +84,7 @@ class Batches(Sliced):
         with self._lock:
             if start < self._start:
                 self._rest, self._batch, self._start = self._iterate(), np.empty((0, 0)), 0
-            parts = []
+            parts: list[np.ndarray] = []
             while True:
                 if start < self._start + len(self._batch):
                     # Copied, as a source may fill the same buffer with its next batch.

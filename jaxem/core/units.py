@@ -77,7 +77,7 @@ def describe_columns(data: Dataset, sample: Rows) -> Columns:
         if seen.any():
             described[j] = _describe(values[seen], None if weights is None else weights[seen])
     flat = np.flatnonzero(described[:, 1] == 0)
-    for j, values in zip(flat, _rare_values(data, flat) if len(flat) else [], strict=True):
+    for j, values in zip(flat.tolist(), _rare_values(data, flat) if len(flat) else [], strict=True):
         described[j] = _describe(np.repeat(values, 2), None)
     return Columns(*described.T)
 
@@ -111,8 +111,8 @@ class Units(Module):
         with np.errstate(over="ignore"):
             limit = MAX_WORKING_VALUE * self.scale
             for start, rows in data.scan():
-                largest = max(np.fmax.reduce(rows.x, axis=None), -np.fmin.reduce(rows.x, axis=None))
-                if (float(largest) + np.abs(self.centre) > limit).any():
+                largest = max(abs(float(f.reduce(rows.x, axis=None))) for f in (np.fmax, np.fmin))
+                if (largest + np.abs(self.centre) > limit).any():
                     far = np.abs(rows.x - self.centre) > limit
                     rule = "that is over 1e100 times its column's spread; use NaN if it is missing"
                     tables.refuse_cells(data, start, rows.x, far, rule)

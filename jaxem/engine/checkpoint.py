@@ -70,7 +70,7 @@ class Checkpoint:
         self._offered = {}
         if self._stage == len(self._stages):
             self._stages.append([_copied(snapshot) for snapshot in fresh])
-        structure = jax.tree.structure(fresh[0])
+        structure: Any = jax.tree.structure(fresh[0])
         return [structure.unflatten(_copied(leaves)) for leaves in self._stages[self._stage]]
 
     def offer(self, number: int, pool: Pool, outcomes: Outcome, steps: list[Steps]) -> None:

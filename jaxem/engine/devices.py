@@ -39,8 +39,7 @@ def in_parallel(work: Callable[[int], T], count: int) -> list[T]:
 
 def choose(devices: Any) -> tuple[Device, ...]:
     """The `devices` option, checked. By default, all of JAX's, on every host."""
-    if devices is None and jax.config.jax_default_device is not None:
-        devices = jax.config.jax_default_device
+    devices = jax.default_device.value if devices is None else devices
     if devices is None or devices in ("cpu", "gpu"):
         try:
             return tuple(jax.devices(devices))

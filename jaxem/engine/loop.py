@@ -149,8 +149,10 @@ def advance(
     for ending, reached in reversed(endings.items()):
         status = jnp.where(reached, ending.code, status)
 
-    reached = tree_where(taken, (bound.params, objective, bound.value), tuple(last[:3]))
-    outcome = Outcome(*reached, status, n_iter, last.n_passes + 1)
+    new = last._replace(params=bound.params, objective=objective, log_likelihood=bound.value)
+    outcome = tree_where(taken, new, last)._replace(
+        status=status, n_iter=n_iter, n_passes=last.n_passes + 1
+    )
     best = jnp.where(improved, objective, state.best)
     moved = State(outcome, inner, jnp.array(False), calm, best, stale)
     # A stopped restart's algorithm runs on unheeded. The next pass is then plainly at the proposal

@@ -123,7 +123,8 @@ def m_step(model: Model, params: Params, q: Bound) -> Params:
     The statistics are relative to the parameters of the E step, which `q` holds, so `params` only
     have to be of the same kind.
     """
-    if jax.tree.structure(params) != jax.tree.structure(q.params):
+    structure: Any = jax.tree.structure(params)
+    if structure != jax.tree.structure(q.params):
         raise ValueError("params and q are of different models; call m_step(model, params, q).")
     with exact_products():
         return _maximize(model, loop.plain_algorithm(model), q)

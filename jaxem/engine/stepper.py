@@ -199,7 +199,7 @@ class Stepper(NamedTuple):
         model, algorithm, precision = models[self.feed.homes[0]], self.algorithm, self.precision
         state, limits = jax.device_put((state, self.limits), self.feed.homes[0])
         state, query = _open(model, algorithm, state, precision)
-        entries = []
+        entries: list[tuple[Array, Array]] = []
         while len(entries) < steps and _running(np.asarray(state.outcome.status)) > keep:
             shares = self._pass(models, query)
             state, query = _close(model, algorithm, state, query, shares, limits, precision)

@@ -184,6 +184,12 @@ class Mixture(Model):
     def count_params(self) -> int:
         held = self.fixed or self.blank()
         components = overlay(held.components, self.family.uninformed(held.components))
+
+        # A masked component has nothing to estimate. Shared leaves do not grow with k.
+        def mask(leaf: np.ndarray, wider: np.ndarray) -> np.ndarray:
+            return leaf if leaf.shape == wider.shape else np.where(held.weights == 0, 0, leaf.T).T
+
+        components = jax.tree.map(mask, components, self.family.blank(self.k + 1))
         return constraints.count(self.constraints(held), held._replace(components=components))
 
     def review(self, params: MixtureParams, data: Dataset) -> Review | None:

@@ -86,7 +86,7 @@ def review(
 
     shares = form.broadcast(sizes / sizes.sum(axis=1, keepdims=True))
     pooled = np.broadcast_to((shares * spread).sum(axis=1, keepdims=True), spread.shape)
-    coded = layout.from_diagonal(frame.resolution)
+    coded = layout.from_diagonal(frame.resolution)  # type: ignore[arg-type]
     own = spread[suspect]
     _, flat = _raise(form, own, layout.from_diagonal(floor[suspect]), ON_FLOOR)
     raised, thin = _raise(form, own, _raise(form, pooled[suspect], coded, 1)[0], THIN)

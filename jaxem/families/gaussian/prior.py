@@ -1,6 +1,6 @@
 """The normal-inverse-Wishart prior for each covariance form."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,14 +32,15 @@ class Hyper(NamedTuple):
 
 def complete(prior: NormalInverseWishart, sample: Rows, k: int) -> NormalInverseWishart:
     """Check the prior against the data, and take from them the values that it leaves out."""
-    x, d = np.ma.masked_invalid(sample.x.astype(np.float64)), sample.x.shape[1]
+    x, d = sample.x.astype(np.float64), sample.x.shape[1]
     for name, value, most in (("mean", prior.mean, 1), ("scale", prior.scale, 2)):
         if value is not None and (value.ndim > most or set(value.shape) - {d}):
             raise ValueError(f"The prior's {name} has shape {value.shape}, for {d} columns.")
         if value is not None and not np.isfinite(value).all():
             raise ValueError(f"The prior's {name} must be finite.")
-    mean = np.ma.average(x, axis=0, weights=sample.weights).filled(0)
-    variances = np.ma.average((x - mean) ** 2, axis=0, weights=sample.weights).filled(0)
+    seen = np.maximum(sample.weights @ ~np.isnan(x), np.finfo(float).tiny)
+    mean = sample.weights @ np.nan_to_num(x) / seen
+    variances = sample.weights @ np.nan_to_num(x - mean) ** 2 / seen
     scale = np.where(variances > 0, variances, 1) / k ** (2 / d)
     prior = prior.replace(
         mean=mean if prior.mean is None else prior.mean,
@@ -50,8 +51,8 @@ def complete(prior: NormalInverseWishart, sample: Rows, k: int) -> NormalInverse
     return prior
 
 
-def _matrix(scale: Array | np.ndarray | None, d: int) -> np.ndarray:
-    return scale if np.ndim(scale) == 2 else scale * namespace(scale).eye(d)  # type: ignore[return-value]
+def _matrix(scale: Any, d: int) -> np.ndarray:
+    return scale if np.ndim(scale) == 2 else scale * namespace(scale).eye(d)
 
 
 def for_form(prior: NormalInverseWishart, form: Form, d: int) -> Hyper:
