@@ -38,7 +38,7 @@ def _reach(data: Dataset, units: Units) -> np.ndarray:
         distances = (-2 * landmarks) @ z.T
         distances += norms
         reach[start : start + size] = distances.min(axis=0) + np.einsum("nd,nd->n", z, z)
-    return np.maximum(reach, 0)
+    return np.maximum(reach, 0, out=reach)
 
 
 def importance_sample(data: Dataset, units: Units, size: int) -> Rows:
@@ -49,13 +49,16 @@ def importance_sample(data: Dataset, units: Units, size: int) -> Rows:
     """
     if len(data) <= size:
         return data.take(slice(None))
-    weights = np.ones(len(data)) if data.weights is None else data.weights / data.weights.max()
-    reach = _reach(data, units)
-    boost = 1 + reach / (np.average(reach, weights=weights) or 1)
-    # `sample` takes the row numbers of the caller's data, among which some may be set aside.
-    by_number = np.ones(n_rows(data.x))
-    by_number[slice(None) if data.kept is None else data.kept] = boost
-    rows = dataclasses.replace(data, x=(data.x, by_number), weights=weights * boost).sample(size)
+    weights = None if data.weights is None else data.weights / data.weights.max()
+    boost = _reach(data, units)
+    boost /= np.average(boost, weights=weights) or 1
+    boost += 1
+    by_number = boost
+    if data.kept is not None:  # Leaves are indexed by the caller's row numbers.
+        by_number = np.ones(n_rows(data.x))
+        by_number[data.kept] = boost
+    chances = boost if weights is None else weights * boost
+    rows = dataclasses.replace(data, x=(data.x, by_number), weights=chances).sample(size)
     return rows._replace(x=rows.x[0], weights=rows.weights / rows.x[1])
 
 
