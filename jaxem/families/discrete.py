@@ -128,10 +128,11 @@ class Discrete(Family):
 
     def bind(self, data: Dataset, k: int) -> tuple[Self, Dataset]:
         self.check(data)
+        # Before empty rows are set aside, as a model may keep them.
+        complete = not any(np.isnan(rows.x.min()) for _, rows in data.scan())
         bound, data = super().bind(data, k)
         if self.prior is not None:
             self.prior.check(*bound.blank(k)[0].shape[1:])
-        complete = not any(np.isnan(rows.x.min()) for _, rows in data.scan())
         return bound.replace(complete=complete), data
 
     def for_scoring(self, params: Params) -> tuple[Self, Params]:

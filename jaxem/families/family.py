@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -25,6 +25,9 @@ class Family(Module):
 
     width: int | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
     """The number of columns, once bound."""
+
+    takes_text: ClassVar[bool] = False
+    """Whether cells may be text, which `read` or else `bind` turns into numbers."""
 
     # The maths, with rows on the last axis.
 
@@ -110,6 +113,11 @@ class Family(Module):
         return params
 
     # The data, on the host.
+
+    @property
+    def expects_text(self) -> bool:
+        """Whether some column is known to hold text."""
+        return False
 
     def read(self, data: Any) -> Dataset:
         table = tables.read_table(data)

@@ -40,7 +40,7 @@ class GaussianDensity(Family):
         """The covariance form."""
         return FORMS[self.covariance]
 
-    def _precision(self, params: GaussianParams) -> tuple[Spread, Spread, Array]:
+    def precision(self, params: GaussianParams) -> tuple[Spread, Spread, Array]:
         """Each component's covariance, its inverse and its log-determinant."""
         form, shape = self.form, self.form.full_shape(*params.means.shape)
         spread = form.spread(params.covariances)
@@ -55,7 +55,7 @@ class GaussianDensity(Family):
 
     def natural(self, params: GaussianParams) -> Float[Array, "k f"]:
         layout, means = self.form.layout, self._offsets(params.means)
-        _, precision, log_det = self._precision(params)
+        _, precision, log_det = self.precision(params)
         linear = layout.times(precision, means)
         constant = -((means * linear).sum(axis=1) + log_det + means.shape[1] * LOG_2PI) / 2
         return layout.pack(constant, linear, precision, self.anchor is not None)
@@ -81,17 +81,22 @@ class GaussianDensity(Family):
         return self.update(stats, None, None)
 
     def update(
-        self, stats: Array, params: GaussianParams | None, fixed: GaussianParams | None
+        self,
+        stats: Array,
+        params: GaussianParams | None,
+        fixed: GaussianParams | None,
+        rows: Float[Array, " k"] | None = None,
     ) -> GaussianParams:
+        """`rows` counts the rows, where the statistics weight each by a precision of its own."""
         form, layout = self.form, self.form.layout
         counts, sums, squares = layout.moments(stats, self.anchor is not None)
         filled, scale, pseudo_rows = counts > 0, 0.0, 0.0
-        rows = mass = counts
+        rows, mass = counts if rows is None else rows, counts
         if self.prior is not None:
             hyper = self._hyper(sums.shape[1])
             centre = self._offsets(self.to_working_units(hyper.centre).means)
             pull = hyper.shrinkage * filled
-            rows, mass, sums = counts + filled, counts + pull, sums + pull[:, None] * centre
+            rows, mass, sums = rows + filled, counts + pull, sums + pull[:, None] * centre
             squares = squares + form.broadcast(pull) * layout.outer(centre, centre)
             scale = form.spread(self.to_working_units(hyper.centre).covariances)
             pseudo_rows = hyper.pseudo_rows
@@ -161,7 +166,7 @@ class GaussianDensity(Family):
 
     def amplification(self, params: GaussianParams, active: Array) -> Array:
         layout = self.form.layout
-        spread, precision, _ = self._precision(params)
+        spread, precision, _ = self.precision(params)
         squares = self._offsets(params.means) ** 2 + layout.diagonal(spread)
         return jnp.where(active, (layout.diagonal(precision) * squares).sum(axis=1), 1).max()
 

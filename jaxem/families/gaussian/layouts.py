@@ -197,29 +197,31 @@ class Dense(Layout):
         i, j, _ = _packing(form.shape[1])
         return form[:, i, j] * np.where(i == j, 1, 2).astype(form.dtype)
 
-    def _square(self, flat: Array, anchored: bool) -> Float[Array, "k m m"]:
+    def square(self, flat: Array, anchored: bool) -> Float[Array, "k m m"]:
+        """Statistics as the sums of z z'."""
         if anchored:
             return flat.reshape(len(flat), math.isqrt(flat.shape[1]), -1)
         return flat[:, _packing(math.isqrt(2 * flat.shape[1]))[2]]
 
-    def _form(self, eta: Array, anchored: bool) -> Float[Array, "k m m"]:
-        form = self._square(eta, anchored)
+    def form(self, eta: Array, anchored: bool) -> Float[Array, "k m m"]:
+        """Eta as Q."""
+        form = self.square(eta, anchored)
         return form if anchored else form * (1 + jnp.eye(form.shape[1], dtype=eta.dtype)) / 2
 
     def moments(self, stats: Array, anchored: bool) -> tuple[Array, Vectors, Spread]:
-        square = self._square(stats, anchored)
+        square = self.square(stats, anchored)
         square = (square + square.mT) / 2
         return square[:, 0, 0], square[:, 0, 1:], square[:, 1:, 1:]
 
     def residual_density(self, eta: Array, residuals: Array) -> Array:
         z = gaps.with_ones(residuals)
-        return (z * (self._form(eta, True) @ z)).sum(axis=1)
+        return (z * (self.form(eta, True) @ z)).sum(axis=1)
 
     def gappy_density(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
-        return gaps.marginal(self._form(eta, anchored), x)
+        return gaps.marginal(self.form(eta, anchored), x)
 
     def gappy_fill(self, eta: Array, x: gaps.Gappy, anchored: bool, noise: Array) -> Array:
-        return gaps.fill(self._form(eta, anchored), x, noise)
+        return gaps.fill(self.form(eta, anchored), x, noise)
 
     def cost(self, d: int, k: int, anchored: bool, n_missing: int | None) -> Cost:
         m = d + 1
