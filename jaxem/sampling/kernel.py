@@ -16,6 +16,7 @@ posterior invariant.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -145,5 +146,6 @@ def sweep(post: Posterior, chain: Chain, key: Array) -> tuple[Chain, Array]:
     tokens = _Tokens(
         documents.counted, documents.read, words.counted, words.read, chain.topics, uniforms
     )
-    chain, (topics, accepted) = lax.scan(lambda c, t: _step(post, left, c, t), chain, tokens)
+    step: Callable = functools.partial(_step, post, left)
+    chain, (topics, accepted) = lax.scan(step, chain, tokens)
     return chain._replace(topics=topics), accepted.mean()
