@@ -89,6 +89,12 @@ class Family(Module):
         """Components as points like those of `embed`, where the family can say."""
         return None
 
+    def vary(
+        self, key: PRNGKeyArray, x: PyTree, shares: Float[Array, "k n"]
+    ) -> Float[Array, "k n"]:
+        """Now and then other shares, for maxima that no partition by distance leads to."""
+        return shares
+
     def start(self, x: PyTree, shares: Float[Array, "k n"]) -> Params:
         """Parameters for the weight that each row gives to each component."""
         # A little of every row, or a probability that starts at zero would stay there.

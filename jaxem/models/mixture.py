@@ -136,6 +136,8 @@ class Mixture(Model):
         shares = seeding.partition(
             key, points, rows.weights, strategy, active, centers, rows.labels
         )
+        if rows.labels is None and centers is None:
+            shares = self.family.vary(jax.random.fold_in(key, 1), rows.x, shares)
         counts = shares.sum(axis=1) + active
         return MixtureParams(counts / counts.sum(), self.family.start(rows.x, shares))
 
