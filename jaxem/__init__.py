@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 # To export a name, add it to `_EXPORTS`, and to the imports below it for type checkers.
 _EXPORTS = {
     "jaxem": ["constraints", "families", "priors"],
-    "jaxem.algorithms": ["EM", "Algorithm", "GradientEM"],
+    "jaxem.algorithms": ["EM", "Accelerated", "Algorithm", "GradientEM"],
     "jaxem.core.model": ["Model"],
     "jaxem.engine.fit": ["fit"],
     "jaxem.engine.loop": ["Status"],
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jaxem import families as families
     from jaxem import priors as priors
     from jaxem.algorithms import EM as EM
+    from jaxem.algorithms import Accelerated as Accelerated
     from jaxem.algorithms import Algorithm as Algorithm
     from jaxem.algorithms import GradientEM as GradientEM
     from jaxem.core.model import Model as Model

@@ -21,6 +21,8 @@ Shape = int | tuple[int, ...]
 
 # How far a value at its floor is taken to be above it, so that its logarithm exists.
 ABOVE_FLOOR = 1e-4
+# The share of its distance from a boundary that a value keeps when it is pushed past it.
+KEEP = 0.1
 
 
 def _as_shape(shape: Shape) -> tuple[int, ...]:
@@ -43,6 +45,10 @@ class Constraint(eqx.Module):
     @abc.abstractmethod
     def unconstrain(self, value: Array) -> Array:
         """The coordinates of a value."""
+
+    def approach(self, safe: Array, far: Array) -> Array:
+        """A value in the set near `far`, which may be outside, unlike `safe`; or else NaN."""
+        return self.constrain(self.unconstrain(far))
 
     def violation(self, value: np.ndarray) -> str | None:
         """What the entries that are not NaN must satisfy and do not, if anything."""
@@ -79,6 +85,9 @@ class Real(Constraint):
     def unconstrain(self, value: Array) -> Array:
         return self._map(value, inverse=True)
 
+    def approach(self, safe: Array, far: Array) -> Array:
+        return far
+
 
 class Positive(Constraint):
     """Entries above `floor`, by their logarithms."""
@@ -90,6 +99,9 @@ class Positive(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return _log(jnp.maximum(value - self.floor, ABOVE_FLOOR * self.floor))
+
+    def approach(self, safe: Array, far: Array) -> Array:
+        return jnp.maximum(far, self.floor + KEEP * (safe - self.floor))
 
     def violation(self, value: np.ndarray) -> str | None:
         return "be positive" if (value <= 0).any() else None
@@ -104,6 +116,9 @@ class UnitInterval(Constraint):
     def unconstrain(self, value: Array) -> Array:
         return _log(value) - _log(1 - value)
 
+    def approach(self, safe: Array, far: Array) -> Array:
+        return jnp.clip(far, KEEP * safe, 1 - KEEP * (1 - safe))
+
     def violation(self, value: np.ndarray) -> str | None:
         return "lie between 0 and 1" if ((value < 0) | (value > 1)).any() else None
 
@@ -117,6 +132,10 @@ class Simplex(Constraint):
 
     def unconstrain(self, value: Array) -> Array:
         return _log(value[..., 1:]) - _log(value[..., :1])
+
+    def approach(self, safe: Array, far: Array) -> Array:
+        far = jnp.where(safe > 0, jnp.maximum(far, KEEP * safe), 0)
+        return safe_divide(far, far.sum(axis=-1, keepdims=True))
 
     def violation(self, value: np.ndarray) -> str | None:
         excess = np.nansum(value, axis=-1) - 1
@@ -164,6 +183,11 @@ class PositiveDefinite(Constraint):
         entries = linalg.cholesky(excess)[0][..., i, j]
         return jnp.where(i == j, _log(entries), entries)
 
+    def approach(self, safe: Array, far: Array) -> Array:
+        # Only the diagonal is checked, for speed. An indefinite matrix gives a NaN objective.
+        above = linalg.diagonal(far) >= self.floor + KEEP * (linalg.diagonal(safe) - self.floor)
+        return jnp.where(above.all(axis=-1)[..., None, None], (far + far.mT) / 2, safe)
+
     def violation(self, value: np.ndarray) -> str | None:
         given = value[~np.isnan(value).all(axis=(-2, -1))]
         if np.isnan(given).any():
@@ -192,6 +216,11 @@ def constrain(constraints: PyTree, free: PyTree) -> PyTree:
 def unconstrain(constraints: PyTree, params: PyTree) -> PyTree:
     """The coordinates of parameters."""
     return each(lambda c, value: c.unconstrain(value), constraints, params)
+
+
+def approach(constraints: PyTree, safe: PyTree, far: PyTree) -> PyTree:
+    """Valid parameters near `far`."""
+    return each(lambda c, *values: c.approach(*values), constraints, safe, far)
 
 
 def count(constraints: PyTree, fixed: PyTree) -> int:

@@ -67,6 +67,8 @@ class Model(Module):
     """Whether `start` gains from being vmapped."""
     wide_vectors: ClassVar[bool] = True
     """Whether a pass gains from 512-bit vectors, as loops over rows do and short loops do not."""
+    accelerates: ClassVar[bool] = True
+    """Whether `Accelerated()` suits it, and so is the default."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
 

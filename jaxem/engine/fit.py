@@ -96,7 +96,7 @@ def fit(
         x: the data. For mixtures, an array, list or data frame of rows; NaN is a missing cell.
             A memmap, an HDF5 or Zarr array or a re-iterable source of batches is read as needed.
         restarts: how many independent starts to run to the end. All are kept in `fit.restarts`.
-        algorithm: such as `EM()` or `GradientEM()`. The default is the fastest safe one.
+        algorithm: such as `EM()`, `GradientEM()` or `Accelerated()`. The default is the fastest safe one.
         tol: the most nats that may be left to gain, in total, as estimated from the rate of
             convergence. The default is 1e-5, or 1e-8 a row if that is more. With 0, exactly
             `max_iter` steps are taken.
@@ -118,7 +118,6 @@ def fit(
         raise ValueError(
             f"The model comes first, as in fit(GaussianMixture(3), x); got {type(model)}."
         )
-    algorithm = loop.choose_algorithm(model, algorithm)
     max_iter, dtype = loop.check_max_iter(max_iter), _check_dtype(dtype)
     tol = None if tol is None else checks.real_number("tol", tol)
     if labels is not None and not model.takes_labels:
@@ -132,6 +131,7 @@ def fit(
 
     bound, data = hosts.bind(model, read) if shared else model.bind(read())
     bound, held = hold_fixed(bound, fixed)
+    algorithm = loop.choose_algorithm(bound, algorithm, bound.blank())
     starts = Starts.read(bound, init, seed)
     numbers = np.arange(_count_restarts(restarts, starts, bound.default_restarts(data)))
     tol = bound.default_tol(data) if tol is None else tol

@@ -3,9 +3,11 @@
 import enum
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxem.algorithms import EM, Algorithm, GradientEM, Verdict
+from jaxem.algorithms import Accelerated, Algorithm, Verdict, plain_algorithm
 from jaxem.core import checks
 from jaxem.core.bound import Bound
 from jaxem.core.model import Model, Params
@@ -37,6 +39,8 @@ PATIENCE = 10
 # A fall counts when it is this many times the worst that rounding can do.
 FALL_MARGIN = 16
 DEFAULT_MAX_ITER = 10_000
+# Acceleration keeps about twenty copies of the parameters, so by default only of this many.
+MAX_ACCELERATED = 1 << 18
 # The default tolerance in nats, and the number of rows beyond which it grows with them.
 DEFAULT_TOL, DEFAULT_TOL_ROWS = 1e-5, 1000
 
@@ -81,15 +85,12 @@ def default_tol(total_weight: Any, row_weight: Any) -> Any:
     return DEFAULT_TOL * (larger * total_weight / DEFAULT_TOL_ROWS + (1 - larger) * row_weight)
 
 
-def plain_algorithm(model: Model) -> EM | GradientEM:
-    """Closed-form EM where the model has it, and else gradient EM."""
-    return EM() if model.closed_form else GradientEM()
-
-
-def choose_algorithm(model: Model, algorithm: Algorithm | None) -> Algorithm:
+def choose_algorithm(model: Model, algorithm: Algorithm | None, params: Params) -> Algorithm:
     """The caller's algorithm, checked, or the fastest safe one."""
     if algorithm is None:
-        return plain_algorithm(model)
+        size = sum(np.size(leaf) for leaf in jax.tree.leaves(params))
+        suits = model.accelerates and size <= MAX_ACCELERATED
+        return Accelerated() if suits else plain_algorithm(model)
     if not isinstance(algorithm, Algorithm):
         raise ValueError(f"algorithm must be such as jaxem.EM(), not {algorithm!r}.")
     algorithm.check(model)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxem.algorithms import Algorithm
+from jaxem.algorithms import Algorithm, plain_algorithm
 from jaxem.core import bound as bounds
 from jaxem.core.bound import Bound
 from jaxem.core.chunks import Block, Rows, chunk, n_rows
@@ -127,7 +127,7 @@ def m_step(model: Model, params: Params, q: Bound) -> Params:
     if structure != jax.tree.structure(q.params):
         raise ValueError("params and q are of different models; call m_step(model, params, q).")
     with exact_products():
-        return _maximize(model, loop.plain_algorithm(model), q)
+        return _maximize(model, plain_algorithm(model), q)
 
 
 @jax.jit
@@ -211,7 +211,7 @@ def run(
 
     The options are those of `fit`. A failure is a status, never an exception.
     """
-    algorithm = loop.choose_algorithm(model, algorithm)
+    algorithm = loop.choose_algorithm(model, algorithm, params)
     trace = jnp.full(loop.check_max_iter(max_iter) + 1, jnp.nan, float)
     extras = Rows(None, weights, labels)
     return _over_rows(_run, model, x, extras, algorithm, _floats(params), tol, trace)

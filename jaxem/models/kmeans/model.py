@@ -67,6 +67,7 @@ class KMeans(Model):
 
     strategies: ClassVar[tuple[str, ...]] = starts.STRATEGIES
     default_strategies: ClassVar[int | None] = 1
+    accelerates: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = True
 
     def __init__(self, k: int) -> None:
