@@ -14,7 +14,7 @@ from jaxem.core.chunks import RowMajor, round_up
 from jaxem.core.model import Module
 
 # Cells in a piece. Longer pieces are no faster, and waste more at the end of each document.
-MIN_PIECE, MAX_PIECE = 2, 32
+MIN_PIECE, MAX_PIECE = 2, 16
 # Whole documents are padded to the least of these lengths times a power of the step.
 MIN_BAG, BAG_STEP = 16, 4
 

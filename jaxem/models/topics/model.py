@@ -32,6 +32,9 @@ SETTLING_STEPS = 100
 START_CHUNK_FLOATS = {"cpu": 1 << 17, "other": 1 << 26}
 # Copies of the parameters that a step holds at once.
 WORKING_COPIES = 12
+# A piece is charged at least this much, which keeps restarts from being batched on a CPU: batched
+# gathers and scatters take two to five times as long for each.
+MIN_PIECE_FLOATS = 300
 # About how many times folding in goes through a document.
 FOLDING_STEPS = 100
 SUMMARY_TOPICS, SUMMARY_WORDS = 20, 8
@@ -55,6 +58,7 @@ class TopicModel(Model):
     default_strategies: ClassVar[int | None] = 1
     batch_starts: ClassVar[bool] = False
     wide_vectors: ClassVar[bool] = False
+    accelerates: ClassVar[bool] = False
 
     @abc.abstractmethod
     def from_counts(self, counts: Logits) -> Params:
@@ -168,7 +172,7 @@ class TopicModel(Model):
         if isinstance(x, Bags):
             return Cost(0, FOLDING_STEPS * x.words.shape[1] * self.k, 0)
         cells = x.cells.words.shape[1]
-        return Cost(2 * cells, cells * self.k, 6 * cells * self.k)
+        return Cost(2 * cells, max(cells * self.k, MIN_PIECE_FLOATS), 6 * cells * self.k)
 
     def default_tol(self, data: Dataset) -> float:
         size = float(self.n_tokens) / data.row_weight

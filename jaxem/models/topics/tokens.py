@@ -18,8 +18,11 @@ from jaxem.models.topics.layout import Bags, Pieces
 TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 # Rows that fill whole vector registers are faster to gather and add, even though they are longer.
 VECTOR = 8
+UNROLLED_WIDTHS = (24, 32)
 # The gathered factors of a batch of pieces stay in the cache of a core at this size.
 CPU_BATCH_FLOATS = 1 << 16
+# XLA hands longer sums to a library whose every call costs more than the sum.
+CPU_BATCH_CELLS = 2048
 
 
 class Logits(NamedTuple):
@@ -119,11 +122,25 @@ def _scatter(sums: Any, docs: Array, words: Array, by_piece: Array, by_cell: Arr
     )
 
 
-def _batch_size(n: int, floats_each: int) -> int:
+def _batch_size(n: int, cells: int, width: int) -> int:
     """How many of a chunk's `n` pieces to take at a time."""
-    most = CPU_BATCH_FLOATS // floats_each if jax.default_backend() == "cpu" else n
+    if jax.default_backend() != "cpu":
+        return n
+    most = min(CPU_BATCH_FLOATS // width, CPU_BATCH_CELLS) // cells
     sizes = [size for size in range(most // 4 + 1, min(most, n) + 1) if n % size == 0]
     return max(sizes, default=n if most else 1)
+
+
+def _vectorised(rows: Array) -> Array:
+    """The same non-negative values, from a loop over topics that LLVM vectorises.
+
+    It unrolls a short loop of few instructions into scalar code, which makes a pass 60% slower.
+    A clamp that changes nothing is enough to put the loop over its limit.
+    """
+    if rows.shape[-1] not in UNROLLED_WIDTHS:
+        return rows
+    limits = jnp.finfo(rows.dtype)
+    return jnp.where(rows < limits.tiny, 0, jnp.minimum(rows, limits.max))
 
 
 def _least(dtype: Any) -> float:
@@ -133,23 +150,30 @@ def _least(dtype: Any) -> float:
 
 def add_products(
     tables: Tables, docs: Array, cells: Bags, tally: Tally
-) -> tuple[Tally, Float[Array, "n cells"]]:
-    """Tally the cells whose sums of products are not too small to trust, and return the sums."""
+) -> tuple[Tally, tuple[Float[Array, "n cells"], Float[Array, " batches"]]]:
+    """Tally the cells whose sums of products are not too small to trust.
+
+    Also returns those sums, and each batch's log-partition, which is -inf if a cell was left out.
+    """
     least = _least(tables.doc.dtype)
 
-    def add_batch(tally: Tally, batch: tuple[Array, Bags]) -> tuple[Tally, Array]:
+    def add_batch(tally: Tally, batch: tuple[Array, Bags]) -> tuple[Tally, tuple[Array, Array]]:
         docs, words, counts = batch[0], batch[1].words, batch[1].counts
-        doc, word = tables.doc.at[docs].get(**TRUSTED), tables.word.at[words].get(**TRUSTED)
+        doc = tables.doc.at[docs].get(**TRUSTED)
+        word = _vectorised(tables.word.at[words].get(**TRUSTED))
         # Sums are written as products, which XLA runs two to ten times faster on a CPU.
         p = jnp.einsum("nck,nk->nc", word, doc)
         ratio = jnp.where(p < least, 0, counts) / jnp.maximum(p, least)
         by_piece = jnp.einsum("nc,nck->nk", ratio, word)
-        return _scatter(tally, docs, words, by_piece, ratio[..., None] * doc[:, None]), p
+        by_cell = _vectorised(ratio[..., None] * doc[:, None])
+        tally = _scatter(tally, docs, words, by_piece, by_cell)
+        trusted = jnp.where(counts == 0, 1, jnp.where(p < least, 0, p))
+        return tally, (p, (counts * jnp.log(trusted)).sum())
 
-    size = _batch_size(len(docs), cells.words.shape[1] * tables.doc.shape[1])
+    size = _batch_size(len(docs), cells.words.shape[1], tables.doc.shape[1])
     batches = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), (docs, cells))
-    tally, p = jax.lax.scan(add_batch, tally, batches)
-    return tally, p.reshape(cells.words.shape)
+    tally, (p, values) = jax.lax.scan(add_batch, tally, batches)
+    return tally, (p.reshape(cells.words.shape), values)
 
 
 def add_counts(tables: Tables, rows: Rows, tally: Tally) -> tuple[Array, Tally]:
@@ -157,24 +181,19 @@ def add_counts(tables: Tables, rows: Rows, tally: Tally) -> tuple[Array, Tally]:
     x, logits, dtype = rows.x, tables.logits, tables.doc.dtype
     _check_shapes(logits, x)
     words, counts = x.cells.words, (x.cells.counts * rows.weights[:, None]).astype(dtype)
-    tally, p = add_products(tables, x.doc, Bags.of(words, counts), tally)
-    small = p < _least(dtype)
-    p = jnp.where(small, 1, p)
+    tally, (p, values) = add_products(tables, x.doc, Bags.of(words, counts), tally)
+    value = values.astype(tally.counts.doc.dtype).sum()
 
     # Small Dirichlet parameters can leave a token nothing but floored factors.
-    left = jnp.where(small, counts, 0)
-
     def by_logits(totals: Logits) -> tuple[Array, Logits]:
         token_logits = _token_logits(logits, x)
-        by_cell = left[..., None] * jax.nn.softmax(token_logits)
-        value = jnp.vdot(left, jnp.where(left != 0, _log_sums(token_logits), 0))
-        return value, _scatter(totals, x.doc, words, by_cell.sum(axis=1), by_cell)
+        by_cell = jnp.where(p < _least(dtype), counts, 0)[..., None] * jax.nn.softmax(token_logits)
+        exact = jnp.vdot(counts, jnp.where(counts != 0, _log_sums(token_logits), 0))
+        return exact.astype(value.dtype), _scatter(totals, x.doc, words, by_cell.sum(1), by_cell)
 
-    underflows = in_any_batch(jnp.vdot(left, small.astype(dtype)) > 0)
-    rest, totals = jax.lax.cond(
-        underflows, by_logits, lambda totals: (jnp.zeros((), dtype), totals), tally.counts
+    value, totals = jax.lax.cond(
+        in_any_batch(value == -jnp.inf), by_logits, lambda totals: (value, totals), tally.counts
     )
-    value = (jnp.vdot(counts, jnp.log(p)) + rest).astype(totals.doc.dtype)
     if logits.once is not None and totals.once is not None:
         weights = (x.first * rows.weights).astype(value.dtype)
         value += weights @ logits.once.at[x.doc].get(**TRUSTED)
