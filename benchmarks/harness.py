@@ -40,13 +40,18 @@ class Timing:
 
 @contextlib.contextmanager
 def peak_memory() -> Iterator[list[int]]:
-    """A one-item list that holds the peak resident bytes so far."""
+    """A one-item list that holds the peak resident bytes so far, less those of mapped files."""
     process, done = psutil.Process(), threading.Event()
-    peak = [process.memory_info().rss]
+
+    def resident() -> int:
+        memory = process.memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
+    peak = [resident()]
 
     def watch() -> None:
         while not done.wait(0.02):
-            peak[0] = max(peak[0], process.memory_info().rss)
+            peak[0] = max(peak[0], resident())
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -114,7 +119,8 @@ def race(
         for _ in range(rounds):
             for name, (_, _, calls) in contenders.items():
                 timing = timings[name]
-                for argument in calls if spent[name] < budget else ():
+                # The first call of a turn finds the caches cold, so it is made again at the end.
+                for argument in [*calls, calls[0]] if spent[name] < budget else ():
                     if timing.error is None:
                         seconds = call(name, argument)
                         spent[name] += seconds

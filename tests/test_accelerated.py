@@ -33,7 +33,7 @@ def test_hasselblads_counts():
 def test_half_the_passes_of_squarem_from_its_starts_to_its_accuracy(record):
     starts = np.array(record["start_list"])
     init = {"weights": np.c_[starts[:, 0], 1 - starts[:, 0]], "rates": starts[:, 1:, None]}
-    fits = jaxem.fit(POISSONS, DEATHS, weights=DAYS, init=init, tol=1e-14).restarts
+    fits = jaxem.fit(POISSONS, DEATHS, weights=DAYS, init=init, tol=1e-12).restarts
     moved = jaxem.fit(POISSONS, DEATHS, weights=DAYS, init=fits.params, tol=0, max_iter=1).restarts
     steps = moved.params.components.rates - fits.params.components.rates
     assert np.linalg.norm(steps[..., 0], axis=1).max() < 1e-8

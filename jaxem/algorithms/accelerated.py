@@ -6,6 +6,7 @@ Only gradients times steps are ever added up, so the path does not depend on any
 The idea is that of Jamshidian and Jennrich (1997), here with limited memory and no line search.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -27,8 +28,8 @@ MEMORY = 5
 PLAIN_STEPS = 3
 # What a rejected proposal and an accepted one do to the share of the correction that is trusted.
 SHRINK, GROW, LEAST_TRUST = 0.25, 2.0, 0.05
-# A bound whose maximum is lower by this much a row shows that the proposal broke a constraint.
-INFEASIBLE = 1e-12
+# How many roundoffs an objective may be out by, and how many times that a bound's gain may.
+ROUNDING, FEASIBLE = 2, 64
 
 Vector = Float[Array, " p"]
 
@@ -135,10 +136,18 @@ class Accelerated(Algorithm):
         model = bound.model
         plain = (self.inner or plain_algorithm(model)).maximize(bound)
         position, unravel = ravel_pytree(bound.params)
-        gain, gradient = bound.gain(plain), ravel_pytree(jax.grad(bound.gain)(bound.params))[0]
+        approach = functools.partial(constraints.approach, model.constraints(plain))
+        # Through `approach`, so that it has no large part across a constraint to drown the rest.
+        slopes = jax.grad(lambda params: bound.gain(approach(bound.params, params)))(bound.params)
+        gain, gradient = bound.gain(plain), ravel_pytree(slopes)[0]
         point = _Point(position, gradient, ravel_pytree(plain)[0] - position)
-        sound = (bound.objective >= state.objective) & (gain >= -INFEASIBLE * bound.weight)
+        rounding = ROUNDING * jnp.finfo(position.dtype).eps * (abs(state.objective) + bound.weight)
+        # A bound whose maximum is below the proposal shows that it has broken a constraint.
+        sound = (bound.objective >= state.objective - rounding) & (gain >= -FEASIBLE * rounding)
         accepted = ~state.leap | (sound & jnp.isfinite(bound.objective + gain))
+        # Near the maximum this is the same gain, but it does not drown in rounding.
+        slope = (gradient * point.step).sum()
+        gain = jnp.where(abs(gain) < FEASIBLE * rounding, slope / 2, gain)
 
         first = state.steps == 0
         secants, concave = _remember(state.secants, tree_where(first, point, state.point), point)
@@ -147,8 +156,7 @@ class Accelerated(Algorithm):
         newton = point.step + trust * (_newton_step(point, secants) - point.step)
         move = jnp.where(concave, newton, stride * point.step)
         leap = (state.steps >= PLAIN_STEPS) & ((move * gradient).sum() > 0)
-        far = constraints.approach(model.constraints(plain), plain, unravel(position + move))
-        proposal = tree_where(leap, model.hold(far), plain)
+        proposal = tree_where(leap, model.hold(approach(plain, unravel(position + move))), plain)
         onward = AcceleratedState(
             proposal, leap, point, bound.objective, gain, secants, trust, stride, state.steps + 1
         )
