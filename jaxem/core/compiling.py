@@ -7,6 +7,8 @@ from typing import Any
 import jax
 
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# At the highest level, LLVM unrolls a short loop before it can be vectorised.
+SHORT_LOOPS = {"xla_backend_optimization_level": 2}
 # Where host threads share out the work, XLA should not hand each small operation to its own too.
 ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # These halve the compile, which is most of what a small fit costs, but they slow down scatters.
@@ -33,7 +35,7 @@ class Program:
     def _jit(self, small: bool, wide: bool = True) -> Any:
         wanted: dict[str, Any] = {}
         if jax.default_backend() == "cpu":
-            wanted |= QUICK_COMPILE if small else WIDE_VECTORS if wide else {}
+            wanted |= QUICK_COMPILE if small else WIDE_VECTORS if wide else SHORT_LOOPS
             wanted |= ONE_THREAD if small or not self.threaded else {}
         options = {name: value for name, value in wanted.items() if _exists(name, value)}
         return jax.jit(self.function, compiler_options=options, **self.jit_options)

@@ -96,7 +96,8 @@ def fit(
         x: the data. For mixtures, an array, list or data frame of rows; NaN is a missing cell.
             A memmap, an HDF5 or Zarr array or a re-iterable source of batches is read as needed.
         restarts: how many independent starts to run to the end. All are kept in `fit.restarts`.
-        algorithm: such as `EM()`, `GradientEM()` or `Accelerated()`. The default is the fastest safe one.
+        algorithm: such as `EM()`, `GradientEM()` or `Accelerated()`. The default is the fastest
+            safe one.
         tol: the most nats that may be left to gain, in total, as estimated from the rate of
             convergence. The default is 1e-5, or 1e-8 a row if that is more. With 0, exactly
             `max_iter` steps are taken.

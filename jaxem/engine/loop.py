@@ -25,6 +25,8 @@ class Status(enum.StrEnum):
     NON_FINITE = "non_finite"
     IMPRECISE = "imprecise"
     """It needs a safer precision, to which `fit` moves it. No result has this status."""
+    DROPPED = "dropped"
+    """It fell behind in a `Search`, and was not taken to its end."""
 
     @property
     def code(self) -> int:

@@ -10,6 +10,8 @@ from jaxem.engine.runner import Runner
 
 # Even when widened, a component on a few chosen rows fits them well. Each pays this many nats.
 COLLAPSE_TOLL = 4.0
+# Restarts whose scores are within this many nats are counted as reaching the same value.
+SAME_SCORE = 0.01
 
 
 def rank(runner: Runner, outcomes: Outcome) -> tuple[np.ndarray, np.ndarray]:

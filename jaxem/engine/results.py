@@ -17,6 +17,7 @@ from jaxem.core.numerics import tree_take
 from jaxem.engine import summary
 from jaxem.engine.loop import Outcome, Status
 from jaxem.engine.monitor import Traces
+from jaxem.engine.ranking import SAME_SCORE
 from jaxem.engine.runner import Runner
 from jaxem.engine.scoring import Scorer
 from jaxem.engine.starts import seed_words
@@ -44,6 +45,7 @@ class Restarts:
     facts: summary.Facts
     data: Dataset | None
     """The training data, by reference. Pickles leave it out."""
+    search: summary.Searched | None = None
 
     @classmethod
     def collect(
@@ -78,8 +80,21 @@ class Restarts:
         return (self[i] for i in range(len(self)))
 
     def __repr__(self) -> str:
-        nat = self.bound_model.nat(self.score.max(), self.facts.weight)
-        return summary.of_restarts(self.score, self.status, nat)
+        return summary.of_restarts(self)
+
+    @property
+    def searched(self) -> bool:
+        """Whether these are the runs of a `Search`, and so no fair sample of the optima."""
+        return self.search is not None
+
+    @property
+    def hits(self) -> int:
+        """How many independent starts led to the best value."""
+        if self.search is not None:
+            return self.search.hits
+        best = self.best.score
+        same = SAME_SCORE * self.bound_model.nat(best, self.facts.weight) * self.facts.row_weight
+        return int((abs(self.score - best) <= same).sum()) if np.isfinite(best) else 0
 
     def in_data_units(self, params: Params) -> Params:
         """Working parameters as users see them, with the fixed values exactly as given."""

@@ -12,11 +12,20 @@ from jaxem.engine.loop import Status
 from jaxem.engine.runner import Runner
 
 if TYPE_CHECKING:
-    from jaxem.engine.results import Fit
+    from jaxem.engine.results import Fit, Restarts
 
-# Restarts whose scores are this close are counted as reaching the same value.
-SAME_SCORE = 0.01
 WIDTH = 100
+
+
+class Searched(NamedTuple):
+    """What a `Search` tried."""
+
+    starts: int
+    moves: int
+    rows: int
+    """How many rows the starts were raced on."""
+    hits: int
+    """How many starts led to the best value."""
 
 
 class Facts(NamedTuple):
@@ -49,14 +58,19 @@ class Facts(NamedTuple):
         )
 
 
-def of_restarts(scores: np.ndarray, statuses: np.ndarray, nat: float) -> str:
+def of_restarts(restarts: "Restarts") -> str:
     """One line: how many restarts there were, and how they ended."""
-    if len(scores) == 1:
+    if (search := restarts.search) is not None:
+        moves = f" and {text.counted(search.moves, 'move')}" * (search.moves > 0)
+        sample = f" on {search.rows:,} of the rows" * (search.rows < restarts.facts.rows)
+        found = f"from {search.hits:,} starts" if search.hits > 1 else "only once"
+        tried = text.counted(search.starts, "start") + moves + sample
+        return f"Search of {tried}; the best value was found {found}"
+    if len(restarts) == 1:
         return "1 restart"
-    hits = int((scores >= scores.max() - SAME_SCORE * nat).sum())
-    endings = zip(*np.unique(statuses, return_counts=True), strict=True)
+    endings = zip(*np.unique(restarts.status, return_counts=True), strict=True)
     ended = ", ".join(f"{count:,} {status}" for status, count in endings)
-    return f"{len(scores):,} restarts ({ended}); {hits:,} reached the best value"
+    return f"{len(restarts):,} restarts ({ended}); {restarts.hits:,} reached the best value"
 
 
 def notes(fit: "Fit") -> list[str]:
