@@ -47,7 +47,7 @@ class Bernoulli(Discrete):
         return BernoulliParams(constraints.UnitInterval(params.probs.shape))  # type: ignore[arg-type]
 
     def blank(self, k: int) -> BernoulliParams:
-        return BernoulliParams(np.full((k, self.width), np.nan))  # type: ignore[arg-type]
+        return BernoulliParams(self._unknown(k))
 
     def allows(self, x: np.ndarray) -> np.ndarray:
         return (x == 0) | (x == 1)

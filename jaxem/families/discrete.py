@@ -116,6 +116,11 @@ class Discrete(Family):
         stats += START_BLEND * stats.mean(axis=0) + START_COUNT
         return self.m_step(stats)
 
+    def _unknown(self, k: int) -> Any:
+        """NaN for each component and column."""
+        assert self.width is not None
+        return np.full((k, self.width), np.nan)
+
     def allows(self, x: np.ndarray) -> np.ndarray:
         """Which cells are values of this family."""
         valid = (x >= 0) & (x <= MAX_COUNT) if x.dtype.kind != "b" else np.ones_like(x)

@@ -81,7 +81,7 @@ class Multinomial(Discrete):
         return MultinomialParams(constraints.Simplex(params.probs.shape))  # type: ignore[arg-type]
 
     def blank(self, k: int) -> MultinomialParams:
-        return MultinomialParams(np.full((k, self.width), np.nan))  # type: ignore[arg-type]
+        return MultinomialParams(self._unknown(k))
 
     def bind(self, data: Dataset, k: int) -> tuple[Self, Dataset]:
         if data.x.shape[1] < 2:

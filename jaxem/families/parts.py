@@ -77,7 +77,7 @@ class _Part(Dataset):
 
     shown: tuple[str, ...] = ()
 
-    def column_name(self, j: int) -> str:
+    def column_name(self, j: int | np.integer) -> str:
         return self.shown[j]
 
 

@@ -110,7 +110,7 @@ class Poisson(Discrete):
         return PoissonParams(NonNegative(params.rates.shape))  # type: ignore[arg-type]
 
     def blank(self, k: int) -> PoissonParams:
-        return PoissonParams(np.full((k, self.width), np.nan))  # type: ignore[arg-type]
+        return PoissonParams(self._unknown(k))
 
     def embed(self, x: Array) -> Array:
         # Twice the root of a count has a variance of about 1, whatever the rate.

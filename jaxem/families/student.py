@@ -181,7 +181,7 @@ class StudentT(Family):
         return f"StudentT({self.normal.covariance!r}{dof})"
 
     def columns(self, params: StudentTParams, names: list[str]) -> dict[str, np.ndarray]:
-        return {"(dof)": params.dof} | self.normal.columns(params.normal, names)
+        return {"(dof)": np.asarray(params.dof)} | self.normal.columns(params.normal, names)
 
     # The rest is the Gaussian's: priors, seeding, units, missing cells and collapse.
 

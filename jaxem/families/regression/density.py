@@ -14,12 +14,13 @@ from jaxem.core.numerics import safe_divide
 from jaxem.core.priors import NormalInverseGamma
 from jaxem.families.family import Family
 from jaxem.families.gaussian.density import LOG_2PI
-from jaxem.families.gaussian.forms import FORMS
+from jaxem.families.gaussian.frame import Frame
 from jaxem.families.gaussian.gaps import with_ones, zero_filled
+from jaxem.families.gaussian.layouts import Dense
 from jaxem.families.regression import design as designs
 from jaxem.families.regression.design import Design
 
-DENSE = FORMS["full"].layout
+DENSE = Dense()
 # Sums of squares are trusted to this many roundoffs.
 NOISE = 32
 
@@ -58,6 +59,11 @@ class RegressionDensity(Family):
     response: str | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
     anchor: Float[Array, "k 1+p"] | None = eqx.field(default=None, kw_only=True, repr=False)
     stats_dtype: str | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+
+    @property
+    def frame(self) -> Frame | None:
+        """The units of [x, y], once bound."""
+        return None if self.design is None else self.design.frame
 
     def _design(self, params: RegressionParams) -> Design:
         p = params.coefficients.shape[-1] - self.intercept
@@ -137,8 +143,7 @@ class RegressionDensity(Family):
         )
 
     def _floor(self, dtype: Any) -> Any:
-        frame = self.design and self.design.frame
-        return float(np.finfo(dtype).tiny) ** 0.5 if frame is None else frame.floor[-1]
+        return float(np.finfo(dtype).tiny) ** 0.5 if self.frame is None else self.frame.floor[-1]
 
     def log_prior(self, params: RegressionParams, active: Array) -> Array | float:
         if self.prior is None:
@@ -146,7 +151,7 @@ class RegressionDensity(Family):
         design, half = self._design(params), self.prior.dof / 2
         mean, precision, scale = design.hyper(self.prior, params.coefficients.shape[1])
         live, offset = design.live, design.centred(params.coefficients) - mean
-        log_det = linalg.invert(precision * DENSE.outer(live, live) + jnp.diag(1.0 - live))[1]
+        log_det = linalg.invert(precision * (live[:, None] * live) + jnp.diag(1.0 - live))[1]
         log_det += 2 * (live * jnp.log(design.scale[:-1])).sum()
         log_variances = jnp.log(params.variances) + 2 * jnp.log(design.scale[-1])
         distance = (offset * (offset @ precision)).sum(axis=1) / params.variances
@@ -172,7 +177,7 @@ class RegressionDensity(Family):
         return jnp.where(active, ratios if self.anchor is None else jnp.sqrt(ratios), 1).max()
 
     def encode(self, x: Array) -> Array:
-        return x.astype(float) if self.design is None else self.design.frame.encode(x)
+        return x.astype(float) if self.frame is None else self.frame.encode(x)
 
     def log_base(self, x: Array) -> Array | float:
         return 0.0 if self.design is None else -jnp.log(self.design.scale[-1]) * ~jnp.isnan(x[-1])

@@ -124,7 +124,7 @@ class Design(Module):
         least = max(FLOOR * frame.floor[-1] ** 0.5, ROUNDING * abs(offsets[-1]))
         frame = frame.replace(units=units, floor=np.full(len(offsets), least**2))
 
-        root = np.empty((0, len(offsets) + 1))
+        root: Any = np.empty((0, len(offsets) + 1))
         for _, rows in data.scan():
             z = np.column_stack([np.ones(len(rows.x)), units.to_working(rows.x)])
             z *= np.sqrt(rows.weights / data.total_weight)[:, None]

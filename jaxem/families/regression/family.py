@@ -52,7 +52,7 @@ class Regression(RegressionDensity):
         return type(self)(prior, intercept=self.intercept, tied=self.tied)
 
     def embed(self, x: Array) -> Array:
-        return Gaussian("diag", frame=self.design and self.design.frame).embed(x)
+        return Gaussian("diag", frame=self.frame).embed(x)
 
     def _lines(self, x: Array, shares: Float[Array, "k n"]) -> tuple[Array, Float[Array, "k n"]]:
         """Centred coefficients by weighted least squares, and the squared residuals."""
@@ -155,7 +155,7 @@ class Regression(RegressionDensity):
         for r, j in np.argwhere(causes != ""):
             how = "exactly" if spread[r, j] < collapse.ON_FLOOR * frame.floor else "all but exactly"
             causes[r, j] = f"it fits {text.counted(max(1, round(sizes[r, j])), 'row')} {how}"
-        variances = widened.max(axis=(1, 2)) if self.tied else widened[..., 0]
+        variances: Any = widened.max(axis=(1, 2)) if self.tied else widened[..., 0]
         return Review(params._replace(variances=variances), causes)
 
     def data_notes(self, data: Dataset) -> list[str]:
@@ -175,14 +175,14 @@ class Regression(RegressionDensity):
         return table[:, :-1], table[:, -1]
 
     def impute(self, eta: Array, x: Array, shares: Array, key: PRNGKeyArray | None) -> Array:
-        assert self.design is not None
+        assert self.frame is not None
         # The last row of the quadratic form is [b, -1] / (2 variance).
         last = DENSE.form(eta[:, 1:], self.anchor is not None)[:, -1]
         b = -last[:, :-1] / last[:, -1:] + (0 if self.anchor is None else self.anchor)
         y = b @ with_ones(x[:-1])
         if key is not None:
             y += jax.random.normal(key, x[-1].shape) / jnp.sqrt(-2 * last[:, -1:])
-        return self.design.frame.units.to_data(x.at[-1].set((shares * y).sum(axis=0)).T).T
+        return self.frame.units.to_data(x.at[-1].set((shares * y).sum(axis=0)).T).T
 
     def sample(self, rng: np.random.Generator, params: RegressionParams, z: np.ndarray) -> Any:
         raise ValueError(
