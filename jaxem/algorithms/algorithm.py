@@ -1,7 +1,7 @@
 """The protocol between an algorithm and the engine."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jaxtyping import Array
 
@@ -30,6 +30,10 @@ class Algorithm(Module):
 
     def check(self, model: Model) -> None:
         """Refuse a model that this algorithm cannot fit."""
+
+    def seeded(self, words: Any) -> Self:
+        """The algorithm with the two words of the fit's key, if it draws random numbers."""
+        return self
 
     @abc.abstractmethod
     def init(self, params: Params) -> Any:

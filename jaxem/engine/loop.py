@@ -79,6 +79,8 @@ class State(NamedTuple):
     calm: Any
     best: Any
     stale: Any
+    restart: Any
+    """Its number, from which a random algorithm takes its key."""
 
 
 def default_tol(total_weight: Any, row_weight: Any) -> Any:
@@ -104,12 +106,13 @@ def check_max_iter(max_iter: int | None) -> int:
     return DEFAULT_MAX_ITER if max_iter is None else checks.whole_number("max_iter", max_iter, 0)
 
 
-def begin(algorithm: Algorithm, outcome: Outcome) -> State:
+def begin(algorithm: Algorithm, outcome: Outcome, restart: Any = 0) -> State:
     """The state that takes up `outcome` where it stands."""
     zero = jnp.zeros((), jnp.int32)
     running = outcome._replace(status=zero + Status.RUNNING.code)
     lowest = jnp.full((), -jnp.inf, float)
-    return State(running, algorithm.init(outcome.params), jnp.array(True), zero, lowest, zero)
+    inner = algorithm.init(outcome.params)
+    return State(running, inner, jnp.array(True), zero, lowest, zero, zero + restart)
 
 
 def advance(
@@ -157,7 +160,7 @@ def advance(
         status=status, n_iter=n_iter, n_passes=last.n_passes + 1
     )
     best = jnp.where(improved, objective, state.best)
-    moved = State(outcome, inner, jnp.array(False), calm, best, stale)
+    moved = State(outcome, inner, jnp.array(False), calm, best, stale, state.restart)
     # A stopped restart's algorithm runs on unheeded. The next pass is then plainly at the proposal
     # that `step` has just scored, and the compiler shares that work.
     return tree_where(last.status == Status.RUNNING.code, moved, state)._replace(algorithm=inner)

@@ -38,7 +38,7 @@ class Log(NamedTuple):
 
 def _admit(algorithm: Algorithm, state: State) -> State:
     """Start the algorithm afresh for a restart that has just joined the batch."""
-    return tree_where(state.fresh, begin(algorithm, state.outcome), state)
+    return tree_where(state.fresh, begin(algorithm, state.outcome, state.restart), state)
 
 
 def _running(status: Any) -> Any:
