@@ -232,8 +232,11 @@ class Model(Module):
 
     def count_params(self) -> int:
         """The number of free parameters of the bound model."""
-        blank = self.blank()
-        return constraints.count(self.constraints(blank), self.fixed or blank)
+        return constraints.count(self.constraints(self.blank()), self.not_estimated())
+
+    def not_estimated(self) -> Params:
+        """Like `blank`, with any number wherever a value is fixed or the data say nothing of it."""
+        return self.fixed or self.blank()
 
     def review(self, params: Params, data: Dataset) -> Review | None:
         """Find collapsed components, if the model can have any."""
@@ -282,6 +285,31 @@ class Model(Module):
     def sample(self, rng: np.random.Generator, params: Params, n: int) -> tuple[Any, np.ndarray]:
         """New rows in the data's units, and their latent values."""
         raise NotImplementedError(f"{self.name} cannot draw new rows.")
+
+    # Studies, on the host. Axes of `blank()` that grow with k are taken to index the components.
+
+    no_curvature: ClassVar[str] = ""
+    """Why second derivatives cannot tell a maximum from a saddle, if they cannot."""
+    ridges: ClassVar[bool] = False
+    """Whether maxima may be ridges of equivalent parameters, that curvature will not show."""
+    row_leaves: ClassVar[tuple[str, ...]] = ()
+    """The names of parameters that have an entry for each training row."""
+
+    def flat_directions(self, params: Params) -> Params | None:
+        """Changes to `params`, on a leading axis, that a symmetry such as rotation leaves free."""
+        return None
+
+    def align(self, params: Params, reference: Params) -> Params | None:
+        """One fit's equivalent that is nearest to `reference`, if relabelling does not find it."""
+        return None
+
+    def simulate(self, rng: np.random.Generator, params: Params, data: Dataset) -> Dataset | None:
+        """Data drawn in the shape of `data`, gaps included, if its rows cannot be resampled."""
+        return None
+
+    def ellipses(self, params: Params) -> tuple[np.ndarray, np.ndarray] | None:
+        """Centres `[k, d]` and matrices `[k, d, d]` to draw, from parameters in data units."""
+        return None
 
 
 @jax.jit

@@ -178,6 +178,9 @@ class Family(Module):
     def extras(self) -> dict[str, Callable[[Any], Any]]:
         return {}
 
+    def ellipses(self, params: Params) -> tuple[np.ndarray, np.ndarray] | None:
+        return None
+
     def decode(self, table: np.ndarray) -> Any:
         return table
 

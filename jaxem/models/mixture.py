@@ -183,7 +183,7 @@ class Mixture(Model):
     def name(self) -> str:
         return f"Mixture({self.family.name}, {self.k})"
 
-    def count_params(self) -> int:
+    def not_estimated(self) -> MixtureParams:
         held = self.fixed or self.blank()
         components = overlay(held.components, self.family.uninformed(held.components))
 
@@ -192,7 +192,7 @@ class Mixture(Model):
             return leaf if leaf.shape == wider.shape else np.where(held.weights == 0, 0, leaf.T).T
 
         components = jax.tree.map(mask, components, self.family.blank(self.k + 1))
-        return constraints.count(self.constraints(held), held._replace(components=components))
+        return held._replace(components=components)
 
     def review(self, params: MixtureParams, data: Dataset) -> Review | None:
         fixed = self.fixed and self.fixed.components
@@ -220,6 +220,9 @@ class Mixture(Model):
 
     def extras(self) -> dict[str, Callable[[Any], Any]]:
         return self.family.extras()
+
+    def ellipses(self, params: MixtureParams) -> tuple[np.ndarray, np.ndarray] | None:
+        return self.family.ellipses(params.components)
 
     def decode(self, table: np.ndarray) -> Any:
         return self.family.decode(table)

@@ -146,6 +146,12 @@ class Gaussian(GaussianDensity):
             for name, mean, sd in zip(names, params.means.T, sds.T, strict=False)
         }
 
+    def ellipses(self, params: GaussianParams) -> tuple[np.ndarray, np.ndarray]:
+        form, shape = self.form, self.form.full_shape(*params.means.shape)
+        spread = np.broadcast_to(form.spread(params.covariances), shape)
+        matrices = spread if form.correlated else spread[..., None] * np.eye(shape[1])
+        return np.asarray(params.means), matrices
+
     def for_scoring(self, params: GaussianParams) -> tuple[Self, GaussianParams]:
         assert self.frame is not None
         frame, params = self.frame.unsheared(params)

@@ -69,6 +69,9 @@ class KMeans(Model):
     default_strategies: ClassVar[int | None] = 1
     accelerates: ClassVar[bool] = False
     takes_labels: ClassVar[bool] = True
+    no_curvature: ClassVar[str] = (
+        "Each row belongs wholly to one centre, so derivatives do not see a row change cluster."
+    )
 
     def __init__(self, k: int) -> None:
         self.k = checks.whole_number("k", k)

@@ -59,6 +59,11 @@ class TopicModel(Model):
     batch_starts: ClassVar[bool] = False
     wide_vectors: ClassVar[bool] = False
     accelerates: ClassVar[bool] = False
+    no_curvature: ClassVar[str] = (
+        "Every document has parameters of its own, and most parameters lie at or near a boundary."
+    )
+    ridges: ClassVar[bool] = True
+    row_leaves: ClassVar[tuple[str, ...]] = ("doc_topic",)
 
     @abc.abstractmethod
     def from_counts(self, counts: Logits) -> Params:
