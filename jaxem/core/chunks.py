@@ -22,6 +22,8 @@ class Rows(NamedTuple):
     """The known class of each row, or -1."""
     responsibilities: Any = None
     """A distribution over classes to use in place of the posterior."""
+    tilt: Any = None
+    """In a chunk, the `Tilt` by which the latent values are to be summed out, if any."""
 
 
 class RowMajor(NamedTuple):

@@ -57,12 +57,10 @@ def read_params(model: Model, given: Any, option: str, batched: bool = False) ->
     blanks = jax.tree.leaves(blank)
     structure: Any = jax.tree.structure(blank)
     names = leaf_names(blank)
-    if not isinstance(given, Mapping):
-        if structure != jax.tree.structure(given):
-            raise ValueError(
-                f"{option} must be the model's params or a dict of {', '.join(names)}."
-            )
+    if structure == jax.tree.structure(given):
         given = dict(zip(names, jax.tree.leaves(given), strict=True))
+    elif not isinstance(given, Mapping):
+        raise ValueError(f"{option} must be the model's params or a dict of {', '.join(names)}.")
     leaves = list(blanks)
     for name, value in given.items():
         i = _find(name, names, option)

@@ -71,6 +71,12 @@ class Model(Module):
     """Whether `Accelerated()` suits it, and so is the default."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
+    takes_tilt: ClassVar[bool] = False
+    """Whether `log_partition` honours `rows.tilt`, which annealed, stochastic and hard EM need."""
+    linear: ClassVar[bool] = True
+    """Whether log p(x, z) is linear in eta. If not, eta is an `Expansion`, from core/newton.py."""
+    default_dtype: ClassVar[str | None] = None
+    """The dtype of every pass, where `amplification` cannot tell when float32 is safe."""
 
     # The maths. It is traced for one restart and one chunk, with rows on the last axis.
 
@@ -98,6 +104,10 @@ class Model(Module):
     def m_step(self, stats: PyTree, params: Params) -> Params:
         """The parameters that maximise <stats, natural> + log_prior. `params` are the last ones."""
         raise NotImplementedError(f"{self.name} has no closed-form M step; use GradientEM().")
+
+    def for_gradient_steps(self) -> Self:
+        """The model as `GradientEM` uses it, where that needs other statistics than `m_step`."""
+        return self
 
     @abc.abstractmethod
     def constraints(self, params: Params) -> PyTree:
@@ -187,6 +197,13 @@ class Model(Module):
     @abc.abstractmethod
     def bind(self, data: Dataset) -> tuple[Self, Dataset]:
         """Check the training data and learn its shape and units; drop rows that say nothing."""
+
+    def shaped(self, x: PyTree) -> Self:
+        """For the pure functions, which do not bind: the model for rows shaped like `x`."""
+        return self
+
+    def explain(self, params: Params, data: Dataset) -> None:
+        """Raise an error that says why the objective is not finite at a start, if that is known."""
 
     @abc.abstractmethod
     def blank(self) -> Params:

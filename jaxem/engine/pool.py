@@ -77,6 +77,7 @@ class Pool(NamedTuple):
         occupant[free], begun = restarts[begun : begun + len(free)], begun + len(free)
         assign(state.outcome, free, tree_take(outcomes, occupant[free]))
         state.outcome.status[free], state.fresh[free] = Status.RUNNING.code, True
+        state.restart[free] = occupant[free]
 
         live, waiting = occupant >= 0, begun < len(restarts)
         if wasted > SHRINK_SECONDS and round_up(live.sum()) < len(live):

@@ -65,6 +65,7 @@ class Runner:
         # A model may cut a row into pieces.
         self._rows = data.total_rows * sum(map(n_rows, self._probe)) // n_rows(sample)
         self._param_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.blank()))
+        dtype = dtype or model.default_dtype
         self.ladder = plan.choose_ladder(self.machine, self.cost, self._rows, restarts, dtype)
         first = self.ladder[0].precision
         self._planned = restarts

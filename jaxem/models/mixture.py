@@ -14,9 +14,10 @@ from jaxem.core.chunks import Cost, Rows
 from jaxem.core.data import Dataset
 from jaxem.core.leaves import overlay
 from jaxem.core.model import Model, Params, Review
-from jaxem.core.numerics import log_sum_exp, safe_log
+from jaxem.core.numerics import safe_log
 from jaxem.core.priors import Dirichlet
 from jaxem.core.products import weighted_sums
+from jaxem.core.tilts import allowed, sum_out
 from jaxem.families import Family, Gaussian
 from jaxem.models import seeding
 
@@ -48,6 +49,7 @@ class Mixture(Model):
 
     strategies: ClassVar[tuple[str, ...]] = seeding.STRATEGIES
     takes_labels: ClassVar[bool] = True
+    takes_tilt: ClassVar[bool] = True
 
     def __init__(self, family: Family, k: int, *, prior: Any = None) -> None:
         if not isinstance(family, Family):
@@ -73,29 +75,17 @@ class Mixture(Model):
 
     def log_joint(self, eta: Float[Array, "k f"], rows: Rows) -> Float[Array, "k n"]:
         """log p(x, z) less `log_base`, for the classes that a row's label allows."""
-        return self._allowed(self.family.log_density(eta, rows.x), rows)
-
-    def _allowed(self, logits: Float[Array, "k n"], rows: Rows) -> Float[Array, "k n"]:
-        if rows.labels is None:
-            return logits
-        allowed = (rows.labels < 0) | (rows.labels == jnp.arange(self.k)[:, None])
-        return jnp.where(allowed, logits, -jnp.inf)
+        return allowed(self.family.log_density(eta, rows.x), rows)
 
     def log_partition(self, eta: Float[Array, "k f"], rows: Rows) -> Float[Array, " n"]:
-        return self._sum_out(self.log_joint(eta, rows), rows)
-
-    def _sum_out(self, logits: Float[Array, "k n"], rows: Rows) -> Float[Array, " n"]:
-        if rows.responsibilities is None:
-            return log_sum_exp(logits)
-        q = rows.responsibilities.astype(logits.dtype)
-        return (q * jnp.where(q > 0, logits - safe_log(q), 0)).sum(axis=0)
+        return sum_out(self.log_joint(eta, rows), rows)
 
     def statistics(self, eta: Array, rows: Rows, totals: Array) -> tuple[Array, Array]:
         features = self.family.shared_features(rows.x, eta.dtype)
         if features is None:
             return super().statistics(eta, rows, totals)
         value, shares = jax.value_and_grad(
-            lambda logits: (self._sum_out(self._allowed(logits, rows), rows) * rows.weights).sum()
+            lambda logits: (sum_out(allowed(logits, rows), rows) * rows.weights).sum()
         )(eta @ features)
         return value, totals + weighted_sums(shares, features)
 
