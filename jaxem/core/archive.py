@@ -1,9 +1,6 @@
 """Files of arrays under a versioned JSON header: an .npz without pickles, never half written."""
 
-import glob
 import json
-import os
-import uuid
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,29 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxem.core.writing import remove_partials as remove_partials
+from jaxem.core.writing import replacing
+
 
 def write(path: Path, kind: str, version: int, header: dict, arrays: Sequence[np.ndarray]) -> None:
-    """Replace the file at once, so that a kill at any moment leaves the old one or the new."""
+    """Replace the file at once."""
     text = json.dumps({"format": f"jaxem {kind}", "version": version, **header})
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with open(partial, "xb") as file:
-            np.savez(file, *arrays, header=np.frombuffer(text.encode(), np.uint8))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, f"Cannot write the {kind}: {error.strerror}", path) from None
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def remove_partials(path: Path) -> None:
-    """Delete what writers of this file left behind when they were killed."""
-    target = path.resolve()
-    for partial in target.parent.glob(f".{glob.escape(target.name)}.????????.partial"):
-        partial.unlink(missing_ok=True)
+    with replacing(path, kind) as file:
+        np.savez(file, *arrays, header=np.frombuffer(text.encode(), np.uint8))
 
 
 def read(path: Path, kind: str, version: int, way_out: str = "") -> tuple[dict, list[np.ndarray]]:
