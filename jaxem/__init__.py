@@ -18,6 +18,7 @@ _EXPORTS = {
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
     "jaxem.sampling": ["GibbsFit", "gibbs"],
+    "jaxem.storage": ["load"],
 }
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from jaxem.models.topics import PLSAParams as PLSAParams
     from jaxem.sampling import GibbsFit as GibbsFit
     from jaxem.sampling import gibbs as gibbs
+    from jaxem.storage import load as load
 else:
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_HOMES)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxem.core import archive
+from jaxem.core import archive, writing
 from jaxem.core.numerics import tree_take
 from jaxem.engine.loop import Outcome
 from jaxem.engine.pool import Pool, Steps
@@ -48,7 +48,7 @@ class Checkpoint:
         else:
             self.write()  # A path that cannot be written should fail now, not in an hour.
         if writes:
-            archive.remove_partials(self.path)
+            writing.remove_partials(self.path)
 
     def _read(self) -> None:
         way_out = "It was left as it is; delete it, or give another path."

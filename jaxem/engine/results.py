@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import os
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.leaves import overlay
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import tree_take
-from jaxem.engine import summary
+from jaxem.engine import display, summary
 from jaxem.engine.loop import Outcome, Status
 from jaxem.engine.monitor import Traces
 from jaxem.engine.ranking import SAME_SCORE
@@ -81,6 +82,9 @@ class Restarts:
 
     def __repr__(self) -> str:
         return summary.of_restarts(self)
+
+    def _repr_html_(self) -> str:
+        return display.of_restarts(self)
 
     @property
     def searched(self) -> bool:
@@ -207,6 +211,15 @@ class Fit:
 
     def __repr__(self) -> str:
         return summary.of_fit(self)
+
+    def _repr_html_(self) -> str:
+        return display.of_fit(self)
+
+    def save(self, path: str | os.PathLike, *, restarts: bool = True) -> None:
+        """Write a file for `jaxem.load`, without the rows. `restarts=False` drops the others."""
+        from jaxem import storage  # It knows every model, which the engine must not.
+
+        storage.save(self, path, restarts=restarts)
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
