@@ -42,7 +42,7 @@ class Bound(eqx.Module):
     value: Array
     """The bound at `params` without the prior: the log-likelihood, after an exact E step."""
     weight: Array
-    """The total weight of the rows."""
+    """The total weight of the observations."""
 
     @property
     def objective(self) -> Array:
@@ -95,7 +95,8 @@ def sweep(model: Model, eta: PyTree, block: Block, sums: Sums, precision: Precis
             else:
                 value, stats = model.statistics(prepared, rows, sums.stats)
         value += (model.log_base(rows) * rows.weights).sum()
-        return Sums(sums.value + value, sums.weight + rows.weights.sum(), stats)
+        weight = (model.observations(rows) * rows.weights).sum()
+        return Sums(sums.value + value, sums.weight + weight, stats)
 
     def add_all(sums: Sums) -> Sums:
         if block.used is not None:

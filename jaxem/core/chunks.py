@@ -49,6 +49,8 @@ class Cost(NamedTuple):
     """Floats of working memory for each restart."""
     flops: float
     """Matrix flops for each restart."""
+    turns: float = 1
+    """The turns of the loop that walks a long row, which alone have to fit in the cache."""
 
 
 def n_rows(tree: PyTree) -> int:

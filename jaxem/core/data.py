@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxem.core import text
 from jaxem.core.chunks import Rows, n_rows
 from jaxem.core.sources import Batches, Sliced, is_mapped
 
@@ -89,6 +90,14 @@ class Dataset:
         """The weight that counts as one observation: 1, unless the mean weight is less."""
         return min(1.0, self.total_weight / self.total_rows)
 
+    @property
+    def extent(self) -> str:
+        """How many rows there are, as a summary says it."""
+        weight = f" (total weight {self.total_weight:,.6g})"
+        return text.counted(self.total_rows, "row") + weight * (
+            self.total_weight != self.total_rows
+        )
+
     def row_number(self, position: int) -> int:
         """Where the row at `position` is in the caller's data."""
         return int(position if self.kept is None else self.kept[position])
@@ -124,6 +133,21 @@ class Dataset:
         for start in range(0, len(self), size):
             yield start, self.take(slice(start, start + size))
 
+    def by_row(self, values: np.ndarray) -> np.ndarray:
+        """The results for one group of rows, in a form that joins with those of other groups."""
+        return values
+
+    def present(self, values: np.ndarray) -> Any:
+        """The results for all rows, in the form in which the caller gave the rows."""
+        return values
+
+    def completed(self, filled: np.ndarray, decode: Callable[[np.ndarray], Any]) -> Any:
+        """The caller's table, with the missing cells taken from the presented table `filled`."""
+        for start, rows in self.scan():
+            np.copyto(filled[start : start + len(rows.x)], rows.x, where=~np.isnan(rows.x))
+        filled = decode(filled)
+        return filled[:, 0] if self.flat and isinstance(filled, np.ndarray) else filled
+
     @functools.cached_property
     def _samples(self) -> dict[int, Rows]:
         return {}
@@ -138,17 +162,18 @@ class Dataset:
 
     def _draw(self, size: int) -> Rows:
         rng = np.random.default_rng(0)
+        total = len(self) if self.weights is None else self.weights.sum()
         if self.weights is None:
             draws = rng.choice(len(self), size, replace=False, shuffle=False)
         else:
-            points = (np.arange(size) + rng.random(size)) * (self.total_weight / size)
+            points = (np.arange(size) + rng.random(size)) * (total / size)
             draws = np.searchsorted(self.weights.cumsum()[:-1], points)
         if self.labels is not None:
             known = np.flatnonzero(self.labels >= 0)
             for label in np.unique(self.labels[known]):
                 draws = np.append(draws, known[self.labels[known] == label][:ROWS_PER_LABEL])
         positions, counts = np.unique(draws, return_counts=True)
-        return self.take(positions)._replace(weights=counts * (self.total_weight / len(draws)))
+        return self.take(positions)._replace(weights=counts * (total / len(draws)))
 
 
 def _per_row(values: Any, name: str, n: int) -> np.ndarray:

@@ -92,6 +92,10 @@ class Model(Module):
         """The part of each row's log-density that no parameter touches."""
         return 0.0
 
+    def observations(self, rows: Rows) -> Array | float:
+        """How many observations each row holds, as the data's `total_weight` counts them."""
+        return 1.0
+
     def log_prior(self, params: Params) -> Array | float:
         """What the objective adds to the log-likelihood."""
         return 0.0
@@ -145,6 +149,10 @@ class Model(Module):
         if fixed is None:
             return params
         return constraints.each(lambda c, *v: c.hold(*v), self.constraints(params), params, fixed)
+
+    def implied(self, given: Params) -> Params:
+        """`fixed`, with whatever EM can never change in the starts `given`, a batch on the host."""
+        return self.fixed
 
     def init(self, key: PRNGKeyArray, x: Any) -> Params:
         """Parameters to start from, by the first strategy. Pure, so it can be vmapped over keys."""

@@ -66,6 +66,7 @@ class Feed:
         own = hardware.local(devices)
         everyone = list(own * max(1, machine.workers // len(own)))
         count = 1 if apart else int(np.clip(2 * seconds / MIN_SHARED_SECONDS, 1, len(everyone)))
+        count = min(count, data.total_rows)
         if hardware.span_hosts(devices) or (len(own) > 1 and (count > 1 or size > room)):
             count = len(everyone)
         self.homes: list[Device] = everyone[:count]

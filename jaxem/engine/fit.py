@@ -134,7 +134,7 @@ def fit(
     bound, held = hold_fixed(bound, fixed)
     algorithm = loop.choose_algorithm(bound, algorithm, bound.blank())
     starts = Starts.read(bound, init, seed)
-    algorithm = algorithm.seeded(starts.words)
+    bound, algorithm = starts.model, algorithm.seeded(starts.words)
     numbers = np.arange(_count_restarts(restarts, starts, bound.default_restarts(data)))
     tol = bound.default_tol(data) if tol is None else tol
     tol = loop.default_tol(data.total_weight, data.row_weight) if tol is None else tol

@@ -46,8 +46,11 @@ class Machine(NamedTuple):
         return (memory + lanes * cost.flops / self.flops) * itemsize / 4
 
     def chunk_size(self, cost: Cost, lanes: int, n: int, itemsize: int = 4) -> int:
-        """Rows in a chunk: a power of two."""
+        """Rows in a chunk: a power of two, unless rows are long, which makes padding dear."""
         row_bytes = itemsize * (cost.shared + lanes * cost.own)
+        if cost.turns > 1:
+            most = np.clip(self.max_chunk_bytes / row_bytes, 1, self.chunk_rows[0])
+            return round_up(-(-n // -(-n // int(most))), 8)
         least, most = self.chunk_rows
         most = min(most, n // MIN_CHUNKS if self.is_host else round_up(n))
         size = np.clip(self.chunk_bytes / row_bytes, least, max(least, most))
@@ -57,6 +60,8 @@ class Machine(NamedTuple):
         """The size of chunks for n rows, and how many a block has room for."""
         size = self.chunk_size(cost, lanes, n)
         count = -(-n // size)
+        if cost.turns > 1:
+            return size, count
         if self.is_host:  # Empty chunks are skipped, so spare room costs no time.
             return size, round_up(max(count, MIN_CHUNKS), 8 if count > 16 else 1)
         return min(size, round_up(-(-n // count), 1 if count == 1 and n < 1e5 else 16)), count
@@ -134,11 +139,15 @@ MIN_EXPANDED_SECONDS = 2e-3
 MIN_FAST_FLOPS = 64
 # The most restarts in a batch, and the most bytes of parameters.
 MAX_LANES, MAX_LANE_BYTES = 64, 8e6
+# A batch leaves room in a chunk for this many long rows, over which their loop is vectorised.
+MIN_LONG_ROWS = 64
 
 
 def choose_lanes(machine: Machine, cost: Cost, restarts: int, param_bytes: float) -> int:
     """How many restarts to run at once, in batches of even size."""
-    most = max(machine.batch_floats, cost.shared / 2) / cost.own
+    most = max(machine.batch_floats * cost.turns, cost.shared / 2) / cost.own
+    if cost.turns > 1:
+        most = min(most, machine.max_chunk_bytes / (4 * cost.own * MIN_LONG_ROWS))
     room = MAX_LANE_BYTES * machine.max_chunk_bytes / 64e6 / param_bytes
     most = int(np.clip(min(most, room), 1, MAX_LANES))
     return -(-restarts // -(-restarts // most)) if restarts < 8 * most else round_up(most + 1) // 2

@@ -57,8 +57,8 @@ def _on_device(function: Callable, model: Model, rows: Rows, arguments: tuple) -
 
 def _over_rows(function: Callable, model: Model, x: Any, extras: Rows, *arguments: Any) -> Any:
     """`function(model, blocks, *arguments)` for rows that are on the host or on the device."""
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
     data = model.read(x)
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data.x))
     n = len(data)
     shapes = {"weights": (n,), "labels": (n,), "responsibilities": (n, model.k)}
     given = {name: getattr(extras, name) for name in shapes if getattr(extras, name) is not None}

@@ -241,10 +241,7 @@ class Fit:
         """A copy of `x` with each NaN replaced by its conditional mean, or with a seed a draw."""
         data = self._scorer.read(x)
         filled = self._scorer("impute", data, None if seed is None else seed_words(seed))
-        for start, rows in data.scan():
-            np.copyto(filled[start : start + len(rows.x)], rows.x, where=~np.isnan(rows.x))
-        filled = self._scorer.model.decode(filled)
-        return filled[:, 0] if data.flat and isinstance(filled, np.ndarray) else filled
+        return data.completed(filled, self._scorer.model.decode)
 
     def sample(self, n: int, seed: Any = 0, *, return_labels: bool = False) -> Any:
         """`n` new rows, and with `return_labels` the component of each."""

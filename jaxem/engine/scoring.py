@@ -82,24 +82,24 @@ class Scorer:
                 block = chunk(part, size, round_up(-(-n_rows(part) // size)))
                 yield positions[start : start + most], block._replace(used=None)
 
-    def _slice(self, what: str, rows: Rows, start: int, words: Any) -> np.ndarray:
+    def _slice(self, what: str, data: Dataset, part: slice, words: Any) -> np.ndarray:
         local, eta, _ = self._ready
-        result = None
+        rows, result = data.take(part), None
         for number, (positions, block) in enumerate(self._calls(rows)):
-            values = _score(local, eta, block, words, np.uint32(start + number), what)
-            values = unchunk(np.asarray(values), len(positions))
+            values = _score(local, eta, block, words, np.uint32(part.start + number), what)
+            values = data.by_row(unchunk(np.asarray(values), len(positions)))
             if result is None:
                 result = np.empty((n_rows(rows), *values.shape[1:]), values.dtype)
             result[positions] = values
         assert result is not None
         return result
 
-    def __call__(self, what: str, data: Dataset, words: np.ndarray | None = None) -> np.ndarray:
+    def __call__(self, what: str, data: Dataset, words: np.ndarray | None = None) -> Any:
         """ "log_prob", "posterior", "predict" or "impute" for every row."""
         with double_precision():
             _, first = next(groups(self.model, data.take(slice(1))))
             size = max(MIN_SLICE, _call_rows(self.model.cost(first.x, self._ready[2])))
-            head = self._slice(what, data.take(slice(size)), 0, words)
+            head = self._slice(what, data, slice(0, size), words)
         result = np.empty((len(data), *head.shape[1:]), head.dtype)
         result[:size] = head
         starts = range(size, len(data), size)
@@ -108,8 +108,8 @@ class Scorer:
         def work(worker: int) -> None:
             for start in starts[worker::workers]:
                 part = slice(start, start + size)
-                result[part] = self._slice(what, data.take(part), start, words)
+                result[part] = self._slice(what, data, part, words)
 
         if workers:
             in_parallel(work, workers)
-        return result
+        return data.present(result)

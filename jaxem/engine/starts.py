@@ -84,6 +84,7 @@ class Starts(NamedTuple):
         elif init is not None:
             given = model.to_working_units(read_params(model, init, "init", batched=True))
             given = overlay(given, model.fixed)
+            model = model.replace(fixed=model.implied(given))
         return cls(model, seed_words(seed), strategies, given)
 
     def _given(self, numbers: np.ndarray) -> Params | None:

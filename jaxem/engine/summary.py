@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     rows: int
     weight: float
     row_weight: float
+    extent: str
     width: int
     columns: tuple[str, ...] | None
     data_notes: list[str]
@@ -49,6 +50,7 @@ class Facts(NamedTuple):
             data.total_rows,
             data.total_weight,
             data.row_weight,
+            data.extent,
             data.width,
             data.columns,
             runner.model.data_notes(data.whole),
@@ -101,13 +103,11 @@ def notes(fit: "Fit") -> list[str]:
 def of_fit(fit: "Fit") -> str:
     """The summary that `print(fit)` shows."""
     restarts, facts = fit.restarts, fit.restarts.facts
-    weight = f" (total weight {facts.weight:,.6g})" * (facts.weight != facts.rows)
     prior = f", objective {fit.objective:.3f}" * (abs(fit.objective - fit.log_likelihood) > 0)
     ending = "converged" if fit.converged else f"stopped ({fit.status})"
     names = list(facts.columns or (f"x{j}" for j in range(facts.width)))
     lines = [
-        f"{fit.model.name} on {text.counted(facts.rows, 'row')}{weight} x "
-        f"{text.counted(facts.width, 'column')}",
+        f"{fit.model.name} on {facts.extent} x {text.counted(facts.width, 'column')}",
         restarts.bound_model.headline(fit)
         or f"log-likelihood {fit.log_likelihood:.3f}{prior}, BIC {fit.bic:.2f}, AIC {fit.aic:.2f}, "
         f"{text.counted(fit.n_params, 'parameter')}",

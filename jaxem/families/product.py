@@ -202,7 +202,7 @@ class Product(Family):
 
     def cost(self, x: Any, k: int, anchored: bool) -> Cost:
         costs = self._each("cost", self._cells(x, 1), shared=(k, anchored)).values()
-        shared, own, flops = map(sum, zip(*costs, strict=True))
+        shared, own, flops, _ = map(sum, zip(*costs, strict=True))
         return Cost(shared, own, flops)
 
     @property

@@ -157,7 +157,7 @@ class StudentT(Family):
         return self.normal.amplification(params.normal, active) + gamma_terms
 
     def cost(self, x: Any, k: int, anchored: bool) -> Cost:
-        shared, own, flops = self.normal.cost(x, k, anchored)
+        shared, own, flops, _ = self.normal.cost(x, k, anchored)
         passes = 1 + isinstance(x, Gappy)
         return Cost(shared, passes * (own + 2 * k), passes * flops)
 

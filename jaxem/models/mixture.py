@@ -1,29 +1,23 @@
 """Finite mixtures of any family."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from jaxem.core import checks, constraints, tables, text
+from jaxem.core import constraints, tables
 from jaxem.core.chunks import Cost, Rows
 from jaxem.core.data import Dataset
-from jaxem.core.leaves import overlay
-from jaxem.core.model import Model, Params, Review
+from jaxem.core.model import Params, Review
 from jaxem.core.numerics import safe_log
-from jaxem.core.priors import Dirichlet
 from jaxem.core.products import weighted_sums
 from jaxem.core.tilts import allowed, sum_out
 from jaxem.families import Family, Gaussian
 from jaxem.models import seeding
-
-# A component with less than this share of one row is reported as empty.
-EMPTY = 1e-3
-SUMMARY_COLUMNS = 6
+from jaxem.models.components import EMPTY, ComponentModel
 
 
 class MixtureParams(NamedTuple):
@@ -33,7 +27,7 @@ class MixtureParams(NamedTuple):
     components: Any
 
 
-class Mixture(Model):
+class Mixture(ComponentModel):
     """p(x) = sum over z of weights[z] p(x | components[z]).
 
     Args:
@@ -43,32 +37,14 @@ class Mixture(Model):
             conjugate prior; any differentiable function from the parameters to a log-density.
     """
 
-    family: Family
-    weight_prior: Dirichlet | None
-    other_priors: tuple[Callable[[MixtureParams], Array], ...] = eqx.field(static=True)
-
     strategies: ClassVar[tuple[str, ...]] = seeding.STRATEGIES
     takes_labels: ClassVar[bool] = True
     takes_tilt: ClassVar[bool] = True
 
     def __init__(self, family: Family, k: int, *, prior: Any = None) -> None:
-        if not isinstance(family, Family):
-            raise ValueError(f"family must be such as jaxem.families.Gaussian(), not {family!r}.")
-        self.k = checks.whole_number("k", k)
-        priors = [] if prior is None else prior if isinstance(prior, Sequence) else [prior]
-        conjugate = [one for one in priors if not callable(one)]
-        if len({type(one) for one in conjugate}) < len(conjugate):
-            raise ValueError("prior has two conjugate priors of one kind; give at most one.")
-        weight_prior = None
-        for one in conjugate:
-            if isinstance(one, Dirichlet):
-                one.check(self.k)
-                weight_prior = one
-            else:
-                family = family.with_prior(one)
-        self.family, self.weight_prior = family, weight_prior
-        self.other_priors = tuple(filter(callable, priors))
-        self.fixed = None
+        super().__init__(family, k, prior=prior)
+        if self.weight_prior is not None:
+            self.weight_prior.check(self.k)
 
     def natural(self, params: MixtureParams) -> Float[Array, "k f"]:
         return self.family.natural(params.components).at[:, 0].add(safe_log(params.weights))
@@ -92,18 +68,12 @@ class Mixture(Model):
     def log_base(self, rows: Rows) -> Array | float:
         return self.family.log_base(rows.x)
 
-    def _active(self, given: MixtureParams | None) -> Array:
-        return jnp.ones(self.k, bool) if given is None else jnp.asarray(given.weights) != 0
+    def active(self, params: MixtureParams | None) -> Any:
+        return jnp.ones(self.k, bool) if params is None else params.weights != 0
 
     def log_prior(self, params: MixtureParams) -> Array | float:
-        total = self.family.log_prior(params.components, self._active(self.fixed))
-        if self.weight_prior is not None:
-            total += self.weight_prior.log_density(params.weights)
-        return total + sum(prior(self.to_data_units(params)) for prior in self.other_priors)
-
-    @property
-    def closed_form(self) -> bool:
-        return not self.other_priors
+        own = 0.0 if self.weight_prior is None else self.weight_prior.log_density(params.weights)
+        return super().log_prior(params) + own
 
     def m_step(self, stats: Float[Array, "k f"], params: MixtureParams) -> MixtureParams:
         counts = stats[:, 0]
@@ -121,7 +91,7 @@ class Mixture(Model):
     def start(
         self, key: PRNGKeyArray, rows: Rows, strategy: Array, given: MixtureParams | None
     ) -> MixtureParams:
-        points, active = self.family.embed(rows.x), self._active(given)
+        points, active = self.family.embed(rows.x), self.active(given)
         centers = None if given is None else self.family.locate(given.components)
         shares = seeding.partition(
             key, points, rows.weights, strategy, active, centers, rows.labels
@@ -130,21 +100,6 @@ class Mixture(Model):
             shares = self.family.vary(jax.random.fold_in(key, 1), rows.x, shares)
         counts = shares.sum(axis=1) + active
         return MixtureParams(counts / counts.sum(), self.family.start(rows.x, shares))
-
-    def around(self, params: MixtureParams, dtype: str) -> Self:
-        return self.replace(family=self.family.around(params.components, dtype))
-
-    def amplification(self, params: MixtureParams) -> Array | float:
-        return self.family.amplification(params.components, params.weights > 0)
-
-    def encode(self, x: PyTree) -> PyTree:
-        return self.family.encode(x)
-
-    def to_data_units(self, params: MixtureParams) -> MixtureParams:
-        return params._replace(components=self.family.to_data_units(params.components))
-
-    def to_working_units(self, params: MixtureParams) -> MixtureParams:
-        return params._replace(components=self.family.to_working_units(params.components))
 
     def read(self, data: Any) -> Dataset:
         return self.family.read(data)
@@ -173,22 +128,9 @@ class Mixture(Model):
     def name(self) -> str:
         return f"Mixture({self.family.name}, {self.k})"
 
-    def not_estimated(self) -> MixtureParams:
-        held = self.fixed or self.blank()
-        components = overlay(held.components, self.family.uninformed(held.components))
-
-        # A masked component has nothing to estimate. Shared leaves do not grow with k.
-        def mask(leaf: np.ndarray, wider: np.ndarray) -> np.ndarray:
-            return leaf if leaf.shape == wider.shape else np.where(held.weights == 0, 0, leaf.T).T
-
-        components = jax.tree.map(mask, components, self.family.blank(self.k + 1))
-        return held._replace(components=components)
-
     def review(self, params: MixtureParams, data: Dataset) -> Review | None:
-        fixed = self.fixed and self.fixed.components
         sizes = np.asarray(params.weights) * data.total_weight / data.row_weight
-        review = self.family.review(params.components, sizes, fixed, data)
-        return review and review._replace(widened=params._replace(components=review.widened))
+        return self.review_components(params, sizes, data)
 
     def data_notes(self, data: Dataset) -> list[str]:
         return self.family.data_notes(data)
@@ -202,24 +144,7 @@ class Mixture(Model):
         ]
 
     def describe(self, params: MixtureParams, names: list[str]) -> str:
-        columns = self.family.columns(params.components, names[:SUMMARY_COLUMNS])
-        rows = zip(range(self.k), params.weights, *columns.values(), strict=True)
-        hidden = len(names) - SUMMARY_COLUMNS
-        more = f"\n... and {text.counted(hidden, 'more column')}" * (hidden > 0)
-        return text.table(["", "weight", *columns], rows) + more
-
-    def extras(self) -> dict[str, Callable[[Any], Any]]:
-        return self.family.extras()
-
-    def ellipses(self, params: MixtureParams) -> tuple[np.ndarray, np.ndarray] | None:
-        return self.family.ellipses(params.components)
-
-    def decode(self, table: np.ndarray) -> Any:
-        return self.family.decode(table)
-
-    def for_scoring(self, params: MixtureParams) -> tuple[Self, MixtureParams]:
-        family, components = self.family.for_scoring(params.components)
-        return self.replace(family=family), params._replace(components=components)
+        return self.describe_components(params, names, weight=params.weights)
 
     def posterior(self, eta: Array, rows: Rows) -> Float[Array, "k n"]:
         return jax.nn.softmax(self.log_joint(eta, rows), axis=0)

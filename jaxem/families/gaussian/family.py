@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxem.core import checks
-from jaxem.core.chunks import Cost
+from jaxem.core.chunks import Cost, round_up
 from jaxem.core.data import Dataset
 from jaxem.core.model import Review
-from jaxem.core.numerics import safe_divide
+from jaxem.core.numerics import namespace, safe_divide
 from jaxem.core.priors import NormalInverseWishart
 from jaxem.families.gaussian import collapse, gaps
 from jaxem.families.gaussian import prior as niw
@@ -96,8 +96,11 @@ class Gaussian(GaussianDensity):
     def split(self, x: np.ndarray) -> Iterator[tuple[Any, Any]]:
         return gaps.group_rows(x if x.dtype.kind == "f" else x.astype(float), self.form.correlated)
 
-    def with_gaps(self, x: Array) -> gaps.Gappy:
-        return gaps.Gappy(x, gaps.find_slots(jnp.isnan(x), x.shape[1] * self.form.correlated))
+    def with_gaps(self, x: Any) -> gaps.Gappy:
+        missing, size = namespace(x).isnan(x), x.shape[1]
+        if isinstance(missing, np.ndarray):
+            size = min(size, round_up(missing.sum(axis=1).max()))
+        return gaps.Gappy(x, gaps.find_slots(missing, size * self.form.correlated))
 
     def cost(self, x: Any, k: int, anchored: bool) -> Cost:
         if isinstance(x, gaps.Gappy):
