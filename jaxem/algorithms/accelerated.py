@@ -122,6 +122,9 @@ class Accelerated(Algorithm):
         if self.inner is not None:
             self.inner.check(model)
 
+    def prepare(self, model: Model) -> Model:
+        return model if self.inner is None else self.inner.prepare(model)
+
     @property
     def name(self) -> str:
         return "Accelerated EM"

@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from jaxem.core.bound import Bound
 from jaxem.core.model import Model, Module, Params
+from jaxem.core.tilts import Tilt
 
 
 class Verdict(NamedTuple):
@@ -34,6 +35,14 @@ class Algorithm(Module):
     def seeded(self, words: Any) -> Self:
         """The algorithm with the two words of the fit's key, if it draws random numbers."""
         return self
+
+    def prepare(self, model: Model) -> Model:
+        """The model as this algorithm's passes use it."""
+        return model
+
+    def tilt(self, number: Array, restart: Array) -> Tilt | None:
+        """How the E step at a restart's iterate `number` departs from the posterior, if at all."""
+        return None
 
     @abc.abstractmethod
     def init(self, params: Params) -> Any:

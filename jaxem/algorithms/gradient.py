@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxem.algorithms.em import Ascent
-from jaxem.core import checks, constraints
-from jaxem.core.bound import Bound
-from jaxem.core.model import Params
+from jaxem.core import checks, newton
+from jaxem.core.bound import Bound, widest
+from jaxem.core.model import Model, Params
 from jaxem.core.numerics import tree_dot, tree_where
 
 # An M step ends when the next move promises under this share of what the step has gained.
@@ -41,7 +41,8 @@ class GradientEM(Ascent):
     """Generalised EM, which ascends the ELBO through the model's constraints.
 
     A move that does not raise the bound is shortened until it does, so the objective never falls,
-    whatever the optimiser and its learning rate. The inner steps do not touch the data.
+    whatever the optimiser and its learning rate. The inner steps do not touch the data. For a
+    `LogJoint` they ascend a quadratic model of the bound, by default in one Newton step.
 
     Args:
         optimizer: any optax optimiser, restarted at each M step. The default is L-BFGS.
@@ -56,19 +57,25 @@ class GradientEM(Ascent):
         if self.optimizer is not None and not hasattr(self.optimizer, "update"):
             raise ValueError(f"optimizer must be such as optax.adam(0.1), not {self.optimizer!r}.")
 
+    def prepare(self, model: Model) -> Model:
+        return model.for_gradient_steps()
+
     def maximize(self, bound: Bound) -> Params:
+        model, params = bound.model, bound.params
+        if bound.blocks is not None:
+            return newton.climb(model, params, bound.blocks, widest().eps)
+        local = None if model.linear else newton.quadratic(bound)
+        if local is not None and self.optimizer is None:
+            return local.params_at(local.step)
+
         import optax
 
         optimizer = optax.with_extra_args_support(self.optimizer or _default_optimizer())
-        chart = bound.model.constraints(bound.params)
-        origin = constraints.unconstrain(chart, bound.params)
-
-        def params_at(move: PyTree) -> Params:
-            point = jax.tree.map(jnp.add, origin, move)
-            return bound.model.hold(constraints.constrain(chart, point))
+        still, params_at = newton.chart_at(model, params)
 
         def loss(move: PyTree) -> Array:
-            return -bound.gain(params_at(move)) / bound.weight
+            gain = bound.gain(params_at(move)) if local is None else local.gain(move)
+            return -gain / bound.weight
 
         def attempt(last: _Search) -> _Search:
             point = jax.tree.map(lambda p, d: p + last.scale * d, last.point, last.direction)
@@ -91,9 +98,9 @@ class GradientEM(Ascent):
             worthwhile = (search.tries == 0) | (-search.slope * search.scale > least)
             return worthwhile & (search.tries <= self.steps)
 
-        still, zero = jax.tree.map(jnp.zeros_like, origin), jnp.zeros(())
+        zero = jnp.zeros(())
         first = _Search(still, zero + jnp.inf, still, zero, zero + 1, optimizer.init(still), 0)  # type: ignore[arg-type]
         last = jax.lax.while_loop(promising, attempt, first)
         # A bound that is NaN from the start must show as such, not as a step of zero.
-        stay = jax.tree.map(lambda leaf: leaf + 0 * last.loss, bound.params)
+        stay = jax.tree.map(lambda leaf: leaf + 0 * last.loss, params)
         return tree_where(last.loss < 0, params_at(last.point), stay)

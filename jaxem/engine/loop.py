@@ -11,7 +11,8 @@ from jaxem.algorithms import Accelerated, Algorithm, Verdict, plain_algorithm
 from jaxem.core import checks
 from jaxem.core.bound import Bound
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import tree_where
+from jaxem.core.numerics import tree_dot, tree_where
+from jaxem.core.tilts import Tilt
 
 
 class Status(enum.StrEnum):
@@ -40,6 +41,10 @@ CALM_STEPS = 2
 PATIENCE = 10
 # A fall counts when it is this many times the worst that rounding can do.
 FALL_MARGIN = 16
+# What is kept of a Newton step by which the objective would fall by over so many roundoffs.
+SHORTEN, OVERSHOOT = 0.25, 4
+# At a kink, such steps gain a little for ever. Under this share of the tolerance, that is nothing.
+LEAST_GAIN = 0.01
 DEFAULT_MAX_ITER = 10_000
 # Acceleration keeps about twenty copies of the parameters, so by default only of this many.
 MAX_ACCELERATED = 1 << 18
@@ -115,6 +120,25 @@ def begin(algorithm: Algorithm, outcome: Outcome, restart: Any = 0) -> State:
     return State(running, inner, jnp.array(True), zero, lowest, zero, zero + restart)
 
 
+def next_tilt(algorithm: Algorithm, state: State) -> Tilt | None:
+    """How the E step at the algorithm's proposal is to depart from the posterior."""
+    return algorithm.tilt(state.outcome.n_iter + ~state.fresh, state.restart)
+
+
+def _shortened(state: State, bound: Bound, limits: Limits) -> tuple[Any, Any]:
+    """Whether a Newton step has overshot, and the algorithm's state with a shorter one."""
+    last = state.outcome
+    rounding = OVERSHOOT * limits.eps * (jnp.abs(last.objective) + bound.weight)
+    # While an algorithm explores, only a fall of over a nat a row is put down to the M step.
+    slack = jnp.where(state.best > -jnp.inf, rounding, bound.weight)
+    held = (bound.objective >= last.objective - slack) & jnp.isfinite(bound.objective)
+    move = jax.tree.map(jnp.subtract, bound.params, last.params)
+    length = tree_dot(move, move)
+    shorter = jax.tree.map(lambda old, change: old + SHORTEN * change, last.params, move)
+    overshot = ~state.fresh & ~held & (length > 0) & jnp.isfinite(length)
+    return overshot, state.algorithm._replace(proposal=shorter)
+
+
 def advance(
     algorithm: Algorithm, state: State, bound: Bound, amplification: Any, limits: Limits
 ) -> State:
@@ -124,15 +148,22 @@ def advance(
         inner, verdict = state.algorithm, Verdict(jnp.array(True), jnp.array(jnp.inf))
     else:
         inner, verdict = algorithm.step(state.algorithm, bound)
-    objective = bound.objective
+    objective, monotone, compared = bound.objective, algorithm.monotone, ~state.fresh
+    if bound.tilt is not None:
+        # Falls and plateaus count from the first iterate after the exploring.
+        monotone, compared = True, state.best > -jnp.inf
+    by_newton = not (bound.model.linear or bound.model.closed_form)
+    if by_newton:
+        overshot, retry = _shortened(state, bound, limits)
+        overshot &= verdict.accepted
+        inner, compared = tree_where(overshot, retry, inner), False
+        verdict = verdict._replace(accepted=verdict.accepted & ~overshot)
 
     nat = bound.model.nat(bound.value, bound.weight)
     error = limits.eps * amplification
     noise = FALL_MARGIN * (error * bound.weight + limits.eps * jnp.abs(objective))
     broken = verdict.accepted & ~jnp.isfinite(objective)
-    fell = (
-        verdict.accepted & ~state.fresh & (objective < last.objective - noise) & algorithm.monotone
-    )
+    fell = verdict.accepted & compared & (objective < last.objective - noise) & monotone
     # Any trouble may be the precision's fault, so a safer one gets to try first.
     coarse = verdict.accepted & (error > limits.max_error * nat)
     imprecise = jnp.isfinite(limits.max_error) & (coarse | broken | fell)
@@ -141,9 +172,12 @@ def advance(
     n_iter = last.n_iter + (taken & ~state.fresh)
     near = verdict.remaining <= limits.tol * nat
     calm = jnp.where(taken, (state.calm + 1) * near, state.calm)
-    improved = taken & (objective > state.best)
-    stale = jnp.where(improved, 0, state.stale + 1)
-    stuck = (stale > PATIENCE + n_iter // 4) & algorithm.monotone
+    improved = taken & (objective > state.best + by_newton * LEAST_GAIN * limits.tol)
+    stale = jnp.where(improved, 0, state.stale + (~overshot if by_newton else 1))
+    best = jnp.where(improved, objective, state.best)
+    if bound.tilt is not None:
+        calm, stale, best = tree_where(bound.tilt.exploring, (0, 0, -jnp.inf), (calm, stale, best))
+    stuck = (stale > PATIENCE + n_iter // 4) & monotone
     endings = {
         Status.IMPRECISE: imprecise,
         Status.NON_FINITE: broken,
@@ -155,11 +189,11 @@ def advance(
     for ending, reached in reversed(endings.items()):
         status = jnp.where(reached, ending.code, status)
 
-    new = last._replace(params=bound.params, objective=objective, log_likelihood=bound.value)
+    likelihood = bound.value if bound.likelihood is None else bound.likelihood
+    new = last._replace(params=bound.params, objective=objective, log_likelihood=likelihood)
     outcome = tree_where(taken, new, last)._replace(
         status=status, n_iter=n_iter, n_passes=last.n_passes + 1
     )
-    best = jnp.where(improved, objective, state.best)
     moved = State(outcome, inner, jnp.array(False), calm, best, stale, state.restart)
     # A stopped restart's algorithm runs on unheeded. The next pass is then plainly at the proposal
     # that `step` has just scored, and the compiler shares that work.

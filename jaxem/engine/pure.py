@@ -15,20 +15,17 @@ from jaxtyping import Array
 
 from jaxem.algorithms import Algorithm, plain_algorithm
 from jaxem.core import bound as bounds
-from jaxem.core.bound import Bound
+from jaxem.core.bound import Bound, widest
 from jaxem.core.chunks import Block, Rows, chunk, n_rows
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import Precision, exact_products, in_any_batch
+from jaxem.core.numerics import exact_products, in_any_batch
 from jaxem.engine import loop, plan
 from jaxem.engine.feed import groups
+from jaxem.engine.starts import seed_words
 from jaxem.engine.stepper import step
 
 # The caller may vmap, so chunks leave room for this many restarts.
 ASSUMED_LANES = 4
-
-
-def _precision() -> Precision:
-    return Precision(jnp.result_type(float).name, anchored=True)
 
 
 def _floats(params: Params) -> Params:
@@ -59,7 +56,7 @@ def _over_rows(function: Callable, model: Model, x: Any, extras: Rows, *argument
     """`function(model, blocks, *arguments)` for rows that are on the host or on the device."""
     data = model.read(x)
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data.x))
-    n = len(data)
+    model, n = model.shaped(data.x), len(data)
     shapes = {"weights": (n,), "labels": (n,), "responsibilities": (n, model.k)}
     given = {name: getattr(extras, name) for name in shapes if getattr(extras, name) is not None}
     for name, value in given.items():
@@ -81,12 +78,12 @@ def _over_rows(function: Callable, model: Model, x: Any, extras: Rows, *argument
 
 @jax.jit
 def _expect(model: Model, blocks: list[Block], params: Params) -> Bound:
-    return bounds.expect(model, params, blocks, _precision())
+    return bounds.expect(model, params, blocks, widest())
 
 
 @jax.jit
 def _log_likelihood(model: Model, blocks: list[Block], params: Params) -> Array:
-    return bounds.expect(model, params, blocks, _precision(), with_stats=False).value
+    return bounds.expect(model, params, blocks, widest(), with_stats=False).value
 
 
 def e_step(
@@ -108,8 +105,9 @@ def e_step(
 
 def _rebased(model: Model, q: Bound) -> Bound:
     """The same q under `model`, whose prior may differ from that of the E step."""
-    local = bounds.in_form(model, q.params, _precision())
-    return Bound(local, q.params, q.eta, q.stats, q.value, q.weight)
+    if q.blocks is not None:
+        model = model.shaped(jax.tree.map(lambda leaf: leaf[0, ..., 0][None], q.blocks[0].rows.x))
+    return q.replace(model=bounds.in_form(model, q.params, widest()))
 
 
 @jax.jit
@@ -177,7 +175,7 @@ class Run(NamedTuple):
 def _run(
     model: Model, blocks: list[Block], algorithm: Algorithm, params: Params, tol: Any, trace: Array
 ) -> Run:
-    precision = _precision()
+    precision = widest()
     if tol is None:
         weight = sum(block.rows.weights.sum() for block in blocks)
         count = sum((block.rows.weights > 0).sum() for block in blocks)
@@ -206,12 +204,15 @@ def run(
     max_iter: int | None = None,
     weights: Any = None,
     labels: Any = None,
+    seed: Any = 0,
 ) -> Run:
     """The whole loop from `params`, as one function that vmaps over starts and data sets.
 
     The options are those of `fit`. A failure is a status, never an exception.
     """
-    algorithm = loop.choose_algorithm(model, algorithm, params)
+    traced = isinstance(seed, jax.core.Tracer)
+    words = jax.random.key_data(seed)[-2:] if traced else seed_words(seed)
+    algorithm = loop.choose_algorithm(model, algorithm, params).seeded(words)
     trace = jnp.full(loop.check_max_iter(max_iter) + 1, jnp.nan, float)
     extras = Rows(None, weights, labels)
     return _over_rows(_run, model, x, extras, algorithm, _floats(params), tol, trace)

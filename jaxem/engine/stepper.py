@@ -1,6 +1,7 @@
 """Steps for a batch of restarts: in one compiled loop, or with each pass made from the host."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, tree_where
 from jaxem.engine.devices import Device, add_across, in_parallel
 from jaxem.engine.feed import Feed
-from jaxem.engine.loop import Limits, State, Status, advance, begin
+from jaxem.engine.loop import Limits, State, Status, advance, begin, next_tilt
 
 # The most steps between two visits to the host.
 MAX_SEGMENT = 256
@@ -25,6 +26,7 @@ MAX_SEGMENT = 256
 LOOP_SECONDS, HOST_SECONDS = 0.1, 1.0
 # A visit to the host copies the state several times, which should stay a small part of the work.
 VISIT_BYTES_PER_SECOND = 1e9
+MAX_WORKERS = 1024
 
 _program = functools.partial(program, static_argnames=["precision"])
 
@@ -54,7 +56,9 @@ def step(
     precision: Precision,
 ) -> State:
     """One E step and one step of the algorithm, for one restart."""
-    bound = bounds.expect(model, state.algorithm.proposal, blocks, precision)
+    model, params = algorithm.prepare(model), state.algorithm.proposal
+    tilt = next_tilt(algorithm, state)
+    bound = bounds.expect(model, params, blocks, precision, tilt=tilt, keep_rows=False)
     return advance(algorithm, state, bound, bound.model.amplification(bound.params), limits)
 
 
@@ -90,12 +94,14 @@ class _Query(NamedTuple):
     eta: Any
     rounded: Any
     amplification: Any
+    tilt: Any
 
 
-def _query(model: Model, params: Params, precision: Precision) -> _Query:
+def _query(model: Model, algorithm: Algorithm, state: State, precision: Precision) -> _Query:
+    params, tilt = state.algorithm.proposal, next_tilt(algorithm, state)
     local = bounds.in_form(model, params, precision)
     eta = local.natural(params)
-    return _Query(params, eta, bounds.rounded(eta, precision), local.amplification(params))
+    return _Query(params, eta, bounds.rounded(eta, precision), local.amplification(params), tilt)
 
 
 @_program(threaded=True)
@@ -103,21 +109,27 @@ def _open(
     model: Model, algorithm: Algorithm, state: State, precision: Precision
 ) -> tuple[State, _Query]:
     state = jax.vmap(functools.partial(_admit, algorithm))(state)
-    return state, jax.vmap(lambda p: _query(model, p, precision))(state.algorithm.proposal)
+    return state, jax.vmap(lambda s: _query(model, algorithm, s, precision))(state)
 
 
-@functools.partial(jax.jit, static_argnames="with_stats")
-def _no_sums(eta: Any, with_stats: bool) -> bounds.Sums:
-    return jax.vmap(lambda eta: bounds.no_sums(eta, with_stats))(eta)
+@functools.partial(jax.jit, static_argnames=["with_stats", "tilted"])
+def _no_sums(eta: Any, with_stats: bool, tilted: bool) -> bounds.Sums:
+    return jax.vmap(lambda eta: bounds.no_sums(eta, with_stats, tilted))(eta)
 
 
 @_program(donate_argnames="sums")
 def _sweep(
-    model: Model, query: _Query, block: Block, sums: bounds.Sums, precision: Precision
+    model: Model,
+    query: _Query,
+    block: Block,
+    sums: bounds.Sums,
+    precision: Precision,
+    number: Any = None,
 ) -> bounds.Sums:
     def one(query: _Query, sums: bounds.Sums) -> bounds.Sums:
         local = bounds.in_form(model, query.params, precision)
-        return bounds.sweep(local, query.rounded, block, sums, precision)
+        tilt = query.tilt and query.tilt.for_block(number)
+        return bounds.sweep(local, query.rounded, block, sums, precision, tilt)
 
     return jax.vmap(one)(query, sums)
 
@@ -135,9 +147,9 @@ def _close(
     def one(state: State, query: _Query, shares: list[bounds.Sums]) -> tuple[State, _Query]:
         local = bounds.in_form(model, query.params, precision)
         sums = jax.tree.map(lambda first, *rest: sum(rest, first), *shares)
-        bound = bounds.make_bound(local, query.params, query.eta, sums, precision)
+        bound = bounds.make_bound(local, query.params, query.eta, sums, precision, query.tilt)
         state = advance(algorithm, state, bound, query.amplification, limits)
-        return state, _query(model, state.algorithm.proposal, precision)
+        return state, _query(model, algorithm, state, precision)
 
     return jax.vmap(one)(state, query, shares)
 
@@ -179,14 +191,20 @@ class Stepper(NamedTuple):
         """Sums that add up to those over all rows, on the first worker's device."""
         feed, homes = self.feed, self.feed.homes
         queries = {d: query if d == homes[0] else jax.device_put(query, d) for d in models}
-        shares = [_no_sums(queries[home].eta, bool(self.limits.max_iter > 0)) for home in homes]
+        with_stats, tilted = bool(self.limits.max_iter > 0), query.tilt is not None
+        shares = [_no_sums(queries[home].eta, with_stats, tilted) for home in homes]
+        # No two blocks may have the same number, from which they draw, whichever host has them.
+        first = jax.process_index() * MAX_WORKERS
+        stride = jax.process_count() * MAX_WORKERS
+        numbers = [itertools.count(first + worker, stride) for worker in range(len(homes))]
 
         def work(blocks: list[Iterable[Block]], worker: int) -> None:
             model, query = models[homes[worker]], queries[homes[worker]]
             for block in blocks[worker]:
                 # One block runs while the next is made ready, and no more, so Ctrl-C is heard.
                 shares[worker].value.block_until_ready()
-                shares[worker] = _sweep(model, query, block, shares[worker], self.precision)
+                number = np.uint32(next(numbers[worker]) % 2**32) if tilted else None
+                shares[worker] = _sweep(model, query, block, shares[worker], self.precision, number)
             if feed.machine.is_host:
                 shares[worker].value.block_until_ready()
 
@@ -195,7 +213,8 @@ class Stepper(NamedTuple):
         return shares if len(feed.devices) == 1 else [add_across(shares, homes, feed.devices)]
 
     def _from_host(self, state: State, steps: int, keep: int) -> tuple[State, Log]:
-        models = {home: jax.device_put(self.model, home) for home in set(self.feed.homes)}
+        model = self.algorithm.prepare(self.model)
+        models = {home: jax.device_put(model, home) for home in set(self.feed.homes)}
         model, algorithm, precision = models[self.feed.homes[0]], self.algorithm, self.precision
         state, limits = jax.device_put((state, self.limits), self.feed.homes[0])
         state, query = _open(model, algorithm, state, precision)
