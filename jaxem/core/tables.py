@@ -161,8 +161,8 @@ def drop_empty_rows(data: Dataset) -> Dataset:
     return data.keep(informative)
 
 
-def require_distinct_rows(data: Dataset, k: int) -> None:
-    """Refuse to fit more components than there are different rows."""
+def count_distinct_rows(data: Dataset, k: int) -> int:
+    """The number of different rows, or k if there are more."""
     distinct: set[bytes] = set()
     for _, rows in data.scan():
         # Adding zero makes -0 equal to 0. The first few rows nearly always settle it.
@@ -171,8 +171,14 @@ def require_distinct_rows(data: Dataset, k: int) -> None:
             whole_rows = cells.view(f"V{cells.itemsize * cells.shape[1]}")
             distinct.update(row.tobytes() for row in np.unique(whole_rows)[:k])
             if len(distinct) >= k:
-                return
-    raise ValueError(
-        f"x has only {len(distinct)} distinct row{'s' * (len(distinct) != 1)} for {k} components; "
-        f"use k <= {len(distinct)}."
-    )
+                return k
+    return len(distinct)
+
+
+def require_distinct_rows(data: Dataset, k: int) -> None:
+    """Refuse to fit more components than there are different rows."""
+    if (count := count_distinct_rows(data, k)) < k:
+        raise ValueError(
+            f"x has only {count} distinct row{'s' * (count != 1)} for {k} components; "
+            f"use k <= {count}."
+        )
