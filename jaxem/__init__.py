@@ -16,6 +16,7 @@ _EXPORTS = {
     "jaxem.engine.pure": ["Run", "e_step", "elbo", "log_likelihood", "m_step", "run"],
     "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
+    "jaxem.models.hmm": ["HMM", "HMMParams"],
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
     "jaxem.sampling": ["GibbsFit", "gibbs"],
     "jaxem.storage": ["load"],
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
     from jaxem.models import KMeansParams as KMeansParams
     from jaxem.models import Mixture as Mixture
     from jaxem.models import MixtureParams as MixtureParams
+    from jaxem.models.hmm import HMM as HMM
+    from jaxem.models.hmm import HMMParams as HMMParams
     from jaxem.models.topics import LDA as LDA
     from jaxem.models.topics import PLSA as PLSA
     from jaxem.models.topics import LDAParams as LDAParams

@@ -64,6 +64,8 @@ class AcceleratedState(NamedTuple):
     leap: Array
     """Whether the proposal is more than a plain step."""
     point: _Point
+    plain: Params
+    """Where the plain step leads. Position plus step would round a tiny value to zero or below."""
     objective: Array
     gain: Array
     secants: _Secants
@@ -133,7 +135,9 @@ class Accelerated(Algorithm):
         zero, point = jnp.zeros(()), _Point(*[jnp.zeros_like(ravel_pytree(params)[0])] * 3)
         none = jax.tree.map(lambda a: jnp.zeros((MEMORY, *a.shape)), _Secants(point, zero, zero))
         no = jnp.array(False)
-        return AcceleratedState(params, no, point, zero, zero, none, zero + 1, zero + 1, zero)
+        return AcceleratedState(
+            params, no, point, params, zero, zero, none, zero + 1, zero + 1, zero
+        )
 
     def step(self, state: AcceleratedState, bound: Bound) -> tuple[AcceleratedState, Verdict]:
         model = bound.model
@@ -161,10 +165,19 @@ class Accelerated(Algorithm):
         leap = (state.steps >= PLAIN_STEPS) & ((move * gradient).sum() > 0)
         proposal = tree_where(leap, model.hold(approach(plain, unravel(position + move))), plain)
         onward = AcceleratedState(
-            proposal, leap, point, bound.objective, gain, secants, trust, stride, state.steps + 1
+            proposal,
+            leap,
+            point,
+            plain,
+            bound.objective,
+            gain,
+            secants,
+            trust,
+            stride,
+            state.steps + 1,
         )
         back = state._replace(
-            proposal=model.hold(unravel(state.point.position + state.point.step)),
+            proposal=state.plain,
             leap=jnp.array(False),
             trust=jnp.maximum(SHRINK * state.trust, LEAST_TRUST),
             stride=jnp.maximum(SHRINK * state.stride, 1),
