@@ -15,6 +15,7 @@ _EXPORTS = {
     "jaxem.engine.loop": ["Status"],
     "jaxem.engine.pure": ["Run", "e_step", "elbo", "log_likelihood", "m_step", "run"],
     "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
+    "jaxem.engine.search": ["Search"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
     "jaxem.models.hmm": ["HMM", "HMMParams"],
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from jaxem.engine.results import Fit as Fit
     from jaxem.engine.results import FitWarning as FitWarning
     from jaxem.engine.results import Restarts as Restarts
+    from jaxem.engine.search import Search as Search
     from jaxem.models import GaussianMixture as GaussianMixture
     from jaxem.models import KMeans as KMeans
     from jaxem.models import KMeansParams as KMeansParams

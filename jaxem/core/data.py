@@ -160,6 +160,13 @@ class Dataset:
             self._samples[size] = self._draw(size)
         return self._samples[size]
 
+    def label_examples(self) -> np.ndarray:
+        """The positions of the first few rows of each known class."""
+        labels = np.empty(0, int) if self.labels is None else self.labels
+        known = np.flatnonzero(labels >= 0)
+        firsts = [known[labels[known] == z][:ROWS_PER_LABEL] for z in np.unique(labels[known])]
+        return np.concatenate([known[:0], *firsts])
+
     def _draw(self, size: int) -> Rows:
         rng = np.random.default_rng(0)
         total = len(self) if self.weights is None else self.weights.sum()
@@ -168,10 +175,7 @@ class Dataset:
         else:
             points = (np.arange(size) + rng.random(size)) * (total / size)
             draws = np.searchsorted(self.weights.cumsum()[:-1], points)
-        if self.labels is not None:
-            known = np.flatnonzero(self.labels >= 0)
-            for label in np.unique(self.labels[known]):
-                draws = np.append(draws, known[self.labels[known] == label][:ROWS_PER_LABEL])
+        draws = np.append(draws, self.label_examples())
         positions, counts = np.unique(draws, return_counts=True)
         return self.take(positions)._replace(weights=counts * (total / len(draws)))
 

@@ -248,6 +248,21 @@ class Model(Module):
         rows = rows._replace(weights=rows.weights / data.row_weight)
         return rows_last(pad(rows, max(round_up(n_rows(rows)), MIN_SEED_ROWS)))
 
+    # What a `Search` may use.
+
+    def subsample(self, data: Dataset, size: int) -> Rows | None:
+        """About `size` rows with the weight of all, if the same parameters can be fitted to them."""
+        return None
+
+    def moves(
+        self, rng: np.random.Generator, data: Dataset, leaders: Params, count: int
+    ) -> tuple[Params, np.ndarray] | None:
+        """`count` starts made from the best optima so far, and the index of each one's parent.
+
+        The `leaders` are best first. Without moves, they are blended with fresh starts.
+        """
+        return None
+
     # Results.
 
     @property

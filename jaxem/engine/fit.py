@@ -10,20 +10,21 @@ import numpy as np
 
 from jaxem.algorithms import Algorithm
 from jaxem.core import checks
-from jaxem.core.chunks import n_rows
 from jaxem.core.data import Dataset, annotate
 from jaxem.core.model import Model
 from jaxem.core.numerics import double_precision
 from jaxem.engine import devices as hardware
-from jaxem.engine import hosts, identity, loop
+from jaxem.engine import hosts, identity, loop, plan, rounds
 from jaxem.engine.checkpoint import Checkpoint
+from jaxem.engine.field import Field
 from jaxem.engine.monitor import Monitor
-from jaxem.engine.ranking import rank
 from jaxem.engine.results import Fit, FitWarning, Restarts
-from jaxem.engine.runner import Runner, not_started
+from jaxem.engine.runner import Runner
+from jaxem.engine.search import Search
 from jaxem.engine.starts import Starts, hold_fixed
 
-DEFAULT_RESTARTS = 32
+# The tolerance on a sample, in its own nats: there, runs only have to tell optima apart.
+SAMPLE_TOL = 1e-2
 # Copies of every restart's parameters that the host holds at once.
 PARAM_COPIES = 4
 
@@ -60,12 +61,16 @@ def _open_checkpoint(
     return opened[0]
 
 
-def _count_restarts(restarts: Any, starts: Starts, default: int | None) -> int:
-    given = 0 if starts.given is None else n_rows(starts.given)
-    count = (given or default or DEFAULT_RESTARTS) if restarts is None else restarts
-    count = checks.whole_number("restarts", count)
-    if count < given:
-        raise ValueError(f"init has {given} starts, but restarts is {count}; leave restarts out.")
+def _check_restarts(restarts: Any, starts: Starts) -> int | Search:
+    if restarts is None and not starts.n_given:
+        return Search()
+    if isinstance(restarts, Search):
+        return restarts
+    count = checks.whole_number("restarts", starts.n_given if restarts is None else restarts)
+    if count < starts.n_given:
+        raise ValueError(
+            f"init has {starts.n_given} starts, but restarts is {count}; leave restarts out."
+        )
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(starts.model.blank()))
     checks.require_memory(PARAM_COPIES * count * size, f"Keeping {count:,} restarts", "run fewer")
     return count
@@ -75,7 +80,7 @@ def fit(
     model: Model,
     x: Any,
     *,
-    restarts: int | None = None,
+    restarts: int | Search | None = None,
     algorithm: Algorithm | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
@@ -95,7 +100,8 @@ def fit(
         model: such as `GaussianMixture(3)`.
         x: the data. For mixtures, an array, list or data frame of rows; NaN is a missing cell.
             A memmap, an HDF5 or Zarr array or a re-iterable source of batches is read as needed.
-        restarts: how many independent starts to run to the end. All are kept in `fit.restarts`.
+        restarts: how many independent starts to run to the end, all kept in `fit.restarts`. The
+            default is `Search()`, which races and refines starts to reach the best optimum soonest.
         algorithm: such as `EM()`, `GradientEM()` or `Accelerated()`. The default is the fastest
             safe one.
         tol: the most nats that may be left to gain, in total, as estimated from the rate of
@@ -135,32 +141,35 @@ def fit(
     algorithm = loop.choose_algorithm(bound, algorithm, bound.blank())
     starts = Starts.read(bound, init, seed)
     bound, algorithm = starts.model, algorithm.seeded(starts.words)
-    numbers = np.arange(_count_restarts(restarts, starts, bound.default_restarts(data)))
+    restarts = _check_restarts(restarts, starts)
+    machine = plan.machine_for(hardware.local(devices)[0])
     tol = bound.default_tol(data) if tol is None else tol
     tol = loop.default_tol(data.total_weight, data.row_weight) if tol is None else tol
+    if isinstance(restarts, Search) and not (tol and max_iter and algorithm.monotone):
+        # Runs can only be raced if they converge, and may be paused on the way.
+        restarts = max(restarts.width(bound, data, machine), starts.n_given)
+
+    def open_field(rows: Dataset, count: int) -> Field:
+        if rows is data:
+            runner = Runner(bound, data, algorithm, count, dtype, devices, saved)
+            return Field(runner, tol, max_iter, monitor)
+        runner = Runner(bound, rows, algorithm, count, dtype, hardware.local(devices))
+        rough = max(tol, SAMPLE_TOL * rows.row_weight)
+        return Field(runner, rough, max_iter, monitor.show, finish=False)
 
     with double_precision(), contextlib.closing(monitor):
-        settings = repr((len(numbers), tol, max_iter, dtype))
+        settings = repr((restarts, tol, max_iter, dtype))
         saved = _open_checkpoint(checkpoint, starts, data, algorithm, settings, shared)
-        runner = Runner(bound, data, algorithm, len(numbers), dtype, devices, saved)
-        first = starts.draw(data.whole, numbers, runner.machine.workers, runner.feed.homes[0])
-        outcomes = not_started(first)
-        runner.run(outcomes, numbers, tol, max_iter, monitor)
-        scores, causes = rank(runner, outcomes)
+        if isinstance(restarts, Search):
+            field, searched = restarts.run(open_field, starts, data, machine, shared)
+        else:
+            field, searched = open_field(data, restarts), None
+            field.run(rounds.enter_starts(field, starts, restarts))
         if saved is not None:
             saved.write()
 
-    best = Restarts.collect(
-        model,
-        runner,
-        outcomes,
-        scores,
-        causes,
-        monitor.traces(outcomes),
-        starts.names(numbers),
-        held,
-        tol,
-    ).best
+    results = field.outcomes, field.scores, field.causes, monitor.traces(field.outcomes)
+    best = Restarts.collect(model, field.runner, *results, field.names, held, tol, searched).best
     if not np.isfinite(best.objective):
         bound.explain(best.working_params, data)
     for note in best.notes:

@@ -42,6 +42,10 @@ class Monitor:
 
     def __call__(self, steps: Steps, outcomes: Outcome) -> None:
         self._entries.append(steps)
+        self.show(steps, outcomes)
+
+    def show(self, _steps: Steps, outcomes: Outcome) -> None:
+        """A `Report` for runs whose traces are not kept."""
         if time.monotonic() >= self._show_from:
             self._show(outcomes)
 

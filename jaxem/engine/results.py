@@ -60,12 +60,12 @@ class Restarts:
         start: np.ndarray,
         held: Params | None,
         tol: float,
+        search: summary.Searched | None = None,
     ) -> Self:
         """The results of a runner's work."""
         facts = summary.Facts.of(runner, tol)
-        return cls(
-            model, runner.model, outcomes, scores, causes, traces, start, held, facts, runner.data
-        )
+        results = outcomes, scores, causes, traces, start
+        return cls(model, runner.model, *results, held, facts, runner.data, search)
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

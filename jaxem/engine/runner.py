@@ -23,6 +23,8 @@ from jaxem.engine.stepper import Stepper
 # A batch may be this much work without a second thought, to spare a compile for a smaller one.
 FREE_BATCH_SECONDS = 1e-3
 HEAVY_PARAM_BYTES = 100e3
+# The floats that an M step goes through for each parameter.
+M_STEP_FLOATS = 100
 
 Report = Callable[[Steps, Outcome], None]
 """Told after each segment what steps were taken, and where all restarts have got to."""
@@ -36,6 +38,17 @@ def not_started(params: Params) -> Outcome:
         *np.full((2, count), np.nan),
         *np.zeros((3, count), np.int32),
     )
+
+
+def pass_seconds(model: Model, data: Dataset, machine: plan.Machine) -> float:
+    """About how long one worker takes for one step of one restart among many."""
+    sample, lanes = data.sample(model.seed_size), plan.MAX_LANES
+    seconds = sum(
+        machine.seconds(model.cost(rows.x, False), lanes) / lanes * n_rows(rows)
+        for _, rows in groups(model, sample)
+    )
+    params = sum(leaf.size for leaf in jax.tree.leaves(model.blank()))
+    return seconds * data.total_rows / n_rows(sample) + M_STEP_FLOATS * params / machine.floats
 
 
 def _silent(*_: Any) -> None:

@@ -87,6 +87,11 @@ class Starts(NamedTuple):
             model = model.replace(fixed=model.implied(given))
         return cls(model, seed_words(seed), strategies, given)
 
+    @property
+    def n_given(self) -> int:
+        """How many starts `init` has values for."""
+        return 0 if self.given is None else n_rows(self.given)
+
     def _given(self, numbers: np.ndarray) -> Params | None:
         """Given values are used in turn, as many times over as there are restarts."""
         if self.given is not None:

@@ -14,9 +14,10 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Params, Review
 from jaxem.core.numerics import safe_log
 from jaxem.core.products import weighted_sums
+from jaxem.core.samples import table_sample
 from jaxem.core.tilts import allowed, sum_out
 from jaxem.families import Family, Gaussian
-from jaxem.models import seeding
+from jaxem.models import moves, seeding
 from jaxem.models.components import EMPTY, ComponentModel
 
 
@@ -98,8 +99,26 @@ class Mixture(ComponentModel):
         )
         if rows.labels is None and centers is None:
             shares = self.family.vary(jax.random.fold_in(key, 1), rows.x, shares)
+        return self._from_shares(rows, shares, active)
+
+    def _from_shares(self, rows: Rows, shares: Float[Array, "k n"], active: Array) -> MixtureParams:
         counts = shares.sum(axis=1) + active
         return MixtureParams(counts / counts.sum(), self.family.start(rows.x, shares))
+
+    def subsample(self, data: Dataset, size: int) -> Rows:
+        return table_sample(data, size)
+
+    def moves(
+        self, rng: np.random.Generator, data: Dataset, leaders: MixtureParams, count: int
+    ) -> tuple[MixtureParams, np.ndarray]:
+        return moves.split_and_merge(self, rng, data, leaders, count)
+
+    def move(self, key: PRNGKeyArray, rows: Rows, parent: MixtureParams) -> MixtureParams:
+        """A start like `parent`, but for one component, which is put somewhere else."""
+        points, active = self.family.embed(rows.x), self.active(self.fixed)
+        plain = rows._replace(x=self.family.filled(rows.x))
+        logits = self.log_joint(self.natural(parent), plain)
+        return self._from_shares(rows, moves.relocate(key, points, rows, logits, active), active)
 
     def read(self, data: Any) -> Dataset:
         return self.family.read(data)

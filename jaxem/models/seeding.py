@@ -32,7 +32,7 @@ def squared_distances(centers: Float[Array, "k d"], points: Points) -> Float[Arr
     return jnp.maximum(norms - 2 * centers @ points, 0)
 
 
-def _draw(mass: Float[Array, " n"], uniform: Array) -> Array:
+def draw(mass: Float[Array, " n"], uniform: Array) -> Array:
     """Indices with probability proportional to `mass`."""
     cumulative = jnp.cumsum(mass)
     return (cumulative[:-1] < (1 - uniform[..., None]) * cumulative[-1]).sum(axis=-1)
@@ -70,7 +70,7 @@ def plus_plus(
         uniform, center = step
         known = ~jnp.isnan(center).any()
         reach = jnp.where(greedy & jnp.isfinite(nearest), nearest, nearest > 0)
-        candidates = points[:, _draw(weights * reach, uniform)].T
+        candidates = points[:, draw(weights * reach, uniform)].T
         candidates = jnp.where(jnp.isnan(candidates), filler, candidates)
         if judge is None:
             after = jnp.minimum(nearest, direct_distances(candidates, points))

@@ -14,12 +14,15 @@ from jaxem.core.chunks import Cost, RowMajor, Rows, n_rows, pad, round_up, rows_
 from jaxem.core.data import Dataset
 from jaxem.core.model import MIN_SEED_ROWS, Model
 from jaxem.core.numerics import namespace, safe_divide
+from jaxem.core.samples import importance_sample
 from jaxem.core.units import SAMPLE_ROWS, Units, describe_columns
 from jaxem.families.gaussian.gaps import Gappy, group_rows, zero_filled
-from jaxem.models.kmeans import empty, kernels, starts
+from jaxem.models.kmeans import empty, kernels, moves, starts
 
 SUMMARY_COLUMNS = 6
 MIN_SEED_SIZE = 4096
+# Moves are made on this many times as many rows as starts are.
+MOVE_SAMPLE = 2
 
 
 class KMeansParams(NamedTuple):
@@ -161,9 +164,22 @@ class KMeans(Model):
         return max(MIN_SEED_SIZE, super().seed_size)
 
     def seed_rows(self, data: Dataset) -> Rows:
-        assert self.units is not None
-        rows = starts.importance_sample(data, self.units, self.seed_size)
+        rows = self.subsample(data, self.seed_size)
         return rows_last(pad(rows, max(round_up(n_rows(rows)), MIN_SEED_ROWS)))
+
+    def subsample(self, data: Dataset, size: int) -> Rows:
+        assert self.units is not None
+        return importance_sample(data, self.units, size)
+
+    def moves(
+        self, rng: np.random.Generator, data: Dataset, leaders: KMeansParams, count: int
+    ) -> tuple[KMeansParams, np.ndarray]:
+        assert self.units is not None
+        rows = self.subsample(data, MOVE_SAMPLE * self.seed_size)
+        points = np.nan_to_num(self.units.to_working(rows.x))
+        held = None if self.fixed is None else ~np.isnan(self.fixed.centers).all(axis=1)
+        centers, parents = moves.breed(rng, points, rows.weights, leaders.centers, held, count)
+        return KMeansParams(centers), parents
 
     # Precision and units.
 

@@ -1,17 +1,13 @@
-"""Greedy k-means++, on a sample that misses no group worth a centre."""
+"""Greedy k-means++."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxem.core.chunks import Rows, n_rows
-from jaxem.core.data import SCAN_CELLS, Dataset
+from jaxem.core.chunks import Rows
 from jaxem.core.numerics import in_any_batch, safe_divide
-from jaxem.core.units import Units
 from jaxem.families.gaussian.gaps import zero_filled
 from jaxem.models import seeding
 from jaxem.models.kmeans.kernels import MAX_DIRECT
@@ -19,47 +15,10 @@ from jaxem.models.kmeans.kernels import MAX_DIRECT
 STRATEGIES = ("kmeans++", "rows")
 GREEDY = 0
 
-# The bulk of the data is marked out by this many random rows.
-LANDMARKS = 32
 # This many times the usual number of candidates for each centre.
 EXTRA_TRIALS = 3
 # Candidates are compared in float32 while its error is under this share of the inertia.
 MAX_JUDGING_ERROR = 1e-3
-
-
-def _reach(data: Dataset, units: Units) -> np.ndarray:
-    """Each row's squared distance to the nearest of some random rows."""
-    landmarks = np.nan_to_num(units.to_working(data.sample(LANDMARKS).x))
-    norms, reach = (landmarks**2).sum(axis=1, keepdims=True), np.empty(len(data))
-    size = max(1, SCAN_CELLS // 8 // max(landmarks.shape))
-    for start in range(0, len(data), size):
-        z = units.to_working(data.take(slice(start, start + size)).x)
-        z[np.isnan(z)] = 0
-        distances = (-2 * landmarks) @ z.T
-        distances += norms
-        reach[start : start + size] = distances.min(axis=0) + np.einsum("nd,nd->n", z, z)
-    return np.maximum(reach, 0, out=reach)
-
-
-def importance_sample(data: Dataset, units: Units, size: int) -> Rows:
-    """About `size` weighted rows, on which any centres have about the inertia they have on all.
-
-    Half of the chance goes by weight and half by distance from the bulk, so that a few far rows
-    are not missed, as they would be by a plain sample.
-    """
-    if len(data) <= size:
-        return data.take(slice(None))
-    weights = None if data.weights is None else data.weights / data.weights.max()
-    boost = _reach(data, units)
-    boost /= np.average(boost, weights=weights) or 1
-    boost += 1
-    by_number = boost
-    if data.kept is not None:  # Leaves are indexed by the caller's row numbers.
-        by_number = np.ones(n_rows(data.x))
-        by_number[data.kept] = boost
-    chances = boost if weights is None else weights * boost
-    rows = dataclasses.replace(data, x=(data.x, by_number), weights=chances).sample(size)
-    return rows._replace(x=rows.x[0], weights=rows.weights / rows.x[1])
 
 
 def _judge_by_product(points: seeding.Points, weights: Array) -> Callable[[Array, Array], Array]:
