@@ -63,7 +63,9 @@ class Search:
     def width(self, model: Model, data: Dataset, machine: Machine) -> int:
         """How many starts to try."""
         if (usual := model.default_restarts(data)) is None:
-            affordable = ROUND_SECONDS / (2 * rounds.FIRST_STEPS * pass_seconds(model, data, machine))
+            affordable = ROUND_SECONDS / (
+                2 * rounds.FIRST_STEPS * pass_seconds(model, data, machine)
+            )
             usual = round_up(np.clip(affordable, MIN_ROUND, MAX_ROUND) + 1) // 2
         return math.ceil(usual * self.effort)
 

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxem.core import linalg
 from jaxem.core.chunks import round_up
 
 # Every group of rows costs a compile, which a table this small would not earn back.
 MIN_ROWS_TO_GROUP = 2048
-# Systems up to this size are solved by straight-line code.
-MAX_UNROLLED = 4
 
 
 class Gappy(NamedTuple):
@@ -64,54 +63,83 @@ def with_ones(x: Float[Array, "*k d n"]) -> Float[Array, "*k 1+d n"]:
     return jnp.concatenate([jnp.ones_like(x[..., :1, :]), x], axis=-2)
 
 
-def _system(form: Float[Array, "k m m"], x: Gappy) -> tuple[Array, Array, Array, Array]:
-    """z'Qz `[k, n]`, A `[s, s, k, n]`, b `[s, k, n]`, and the slots as one-hot `[s, m, n]`."""
+def _system(form: Float[Array, "k m m"], x: Gappy) -> tuple[Array, Array, Array]:
+    """z'Qz `[n, k]`, A `[s, s, n, k]` and b `[s, n, k]`. Gathers are fast with components last."""
     k, m, _ = form.shape
     form = (form + form.mT) / 2
     z = with_ones(zero_filled(x.values))
-    pull = form @ z
-    used, index = x.slots >= 0, x.slots + 1
-    one_hot = ((index[:, None] == jnp.arange(m)[:, None]) & used[:, None]).astype(form.dtype)
-    b = 2 * (one_hot[:, None] * pull).sum(axis=2)
-    entries = form.reshape(k, -1).T.at[index[:, None] * m + index].get(mode="promise_in_bounds")
+    if z.ndim == 2:
+        pull, z = (z.T @ form.T.reshape(m, -1)).reshape(-1, m, k), z[None]
+    else:
+        pull = (form @ z).T
+    used, index, n = x.slots >= 0, x.slots + 1, len(pull)
+
+    def take(table: Array, positions: Array) -> Array:
+        return table.reshape(-1, k).at[positions].get(mode="promise_in_bounds")
+
+    def by_gathers() -> tuple[Array, Array]:
+        return take(form.T, index[:, None] * m + index), take(pull, index + m * jnp.arange(n))
+
+    def by_products() -> tuple[Array, Array]:
+        """A gather's gradient is a scatter, which does not give the same bits twice on a GPU."""
+        pick = jax.nn.one_hot(index, m, dtype=form.dtype)
+        rows = jnp.einsum("sni,kij->snkj", pick, form)
+        return jnp.einsum("snkj,tnj->stnk", rows, pick), jnp.einsum("sni,nik->snk", pick, pull)
+
+    a, b = jax.lax.platform_dependent(cpu=by_gathers, default=by_products)
     # An unused slot is an independent cell whose integral is 1.
     spare = 2 * jnp.pi * jnp.eye(len(index), dtype=form.dtype)[..., None, None]
-    a = jnp.where((used[:, None] & used)[:, :, None], -2 * entries.mT, spare)
-    return (z * pull).sum(axis=1), a, b, one_hot
+    a = jnp.where((used[:, None] & used)[..., None], -2 * a, spare)
+    return (pull * z.T).sum(axis=1), a, jnp.where(used[..., None], 2 * b, 0)
 
 
-def _eliminate(a: Array, b: Array) -> tuple[Array, Array]:
-    """The diagonal of L and inv(L) b, for A = L L'."""
-    if len(b) <= MAX_UNROLLED:
-        roots, solved = [], []
-        for _ in range(len(b)):
-            roots.append(jnp.sqrt(a[0, 0]))
-            solved.append(b[0] / roots[-1])
-            column = a[0, 1:] / roots[-1]
-            a, b = a[1:, 1:] - column[:, None] * column, b[1:] - column * solved[-1]
-        return jnp.stack(roots), jnp.stack(solved)
+def _sweep(a: Float[Array, "s s p"], b: Float[Array, "s p"]) -> tuple[Array, Array, Array]:
+    """The log of the integral of exp(b'u - u'Au / 2), and the mean and covariance of u."""
+    edge = jnp.concatenate([jnp.zeros_like(b[:1]), b])
+    matrix = jnp.concatenate([edge[None], jnp.concatenate([b[:, None], a], axis=1)])
+    eye = jnp.eye(len(edge), dtype=a.dtype)[..., None]
 
-    def step(system: tuple[Array, Array], j: Array) -> tuple:
-        a, b = system
-        root = jnp.sqrt(a[j, j])
-        column, solved = a[j] / root, b[j] / root
-        return (a - column[:, None] * column, b - column * solved), (root, solved)
+    def pivot(matrix: Array, j: Any) -> tuple[Array, ...]:
+        others, size = 1 - eye[j], matrix[j, j]
+        row = matrix[j] * others - eye[j]
+        return row, row / size, others[:, None] * others, jnp.log(size / (2 * np.pi))
 
-    return jax.lax.scan(step, (a, b), jnp.arange(len(b)))[1]
+    # The next pivot is carried, as XLA does not vectorise a loop that also slices it out.
+    def step(j: Array, carry: tuple) -> tuple:
+        matrix, (row, scaled, others, log_size), log_det = carry
+        matrix = matrix * others - scaled[:, None] * row
+        return matrix, pivot(matrix, jnp.minimum(j + 1, len(b))), log_det + log_size
+
+    matrix, _, log_det = jax.lax.fori_loop(1, len(edge), step, (matrix, pivot(matrix, 1), edge[0]))
+    return -(matrix[0, 0] + log_det) / 2, matrix[0, 1:], -matrix[1:, 1:]
+
+
+@jax.custom_jvp
+def _log_integral(a: Float[Array, "s s p"], b: Float[Array, "s p"]) -> Float[Array, " p"]:
+    return _sweep(a, b)[0]
+
+
+@_log_integral.defjvp
+def _by_moments(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The gradient is the moments, which spares keeping every step of the sweep."""
+    value, mean, covariance = _sweep(*primals)
+    squares = covariance + mean[:, None] * mean
+    return value, (mean * tangents[1]).sum(axis=0) - (squares * tangents[0]).sum(axis=(0, 1)) / 2
 
 
 def marginal(form: Float[Array, "k m m"], x: Gappy) -> Float[Array, "k n"]:
     """The log-density of the observed cells."""
-    known, a, b, _ = _system(form, x)
-    roots, solved = _eliminate(a, b)
-    return known + (solved**2 / 2 - jnp.log(roots / (2 * np.pi) ** 0.5)).sum(axis=0)
+    known, a, b = _system(form, x)
+    integral = _log_integral(a.reshape(len(b), len(b), -1), b.reshape(len(b), -1))
+    return (known + integral.reshape(known.shape)).T
 
 
 def fill(
     form: Float[Array, "k m m"], x: Gappy, noise: Float[Array, "d n"]
 ) -> Float[Array, "k d n"]:
-    """inv(A) b + inv(L') noise in the missing cells: the gradient of a shifted square."""
-    _, a, b, one_hot = _system(form, x)
-    shift = noise[: len(b), None]
-    cells = jax.grad(lambda b: ((_eliminate(a, b)[1] + shift) ** 2).sum() / 2)(b)
-    return (cells[:, :, None] * one_hot[:, None, 1:]).sum(axis=0)
+    """inv(A) b + inv(L') noise in the missing cells, where A = L L'."""
+    _, a, b = _system(form, x)
+    inverse = linalg.cholesky(a.T)[1]
+    whitened = (inverse * b.T[..., None, :]).sum(axis=-1) + noise[: len(b)].T
+    cells = (inverse * whitened[..., None]).sum(axis=-2)
+    return jnp.einsum("kns,snd->kdn", cells, jax.nn.one_hot(x.slots, len(noise), dtype=cells.dtype))

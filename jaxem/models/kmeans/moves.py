@@ -35,9 +35,9 @@ def _merge(centers: np.ndarray, sizes: np.ndarray, apart: np.ndarray, k: int) ->
     norms = (centers**2).sum(axis=2)
     squares = np.maximum(norms[..., None] + norms[:, None] - 2 * centers @ centers.mT, 0)
     costs = squares / (inverse[..., None] + inverse[:, None])
-    costs[~(alive[..., None] & alive[:, None]) | (apart[:, None] & apart) | np.eye(m, dtype=bool)] = (
-        np.inf
-    )
+    costs[
+        ~(alive[..., None] & alive[:, None]) | (apart[:, None] & apart) | np.eye(m, dtype=bool)
+    ] = np.inf
     # A centre's least cost can only rise when others merge, so it is checked when it comes up.
     least = costs.min(axis=2)
     while len(each := each[alive[each].sum(axis=1) > k]):
