@@ -81,10 +81,6 @@ class Family(Module):
 
     # Starts.
 
-    def filled(self, x: PyTree) -> PyTree:
-        """Rows that `log_density` takes though they have not been through `split`."""
-        return x
-
     def embed(self, x: PyTree) -> Float[Array, "e n"]:
         """Rows as points, without NaN, among which distances mean something."""
         return jnp.nan_to_num(x.astype(float))

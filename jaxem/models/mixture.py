@@ -116,8 +116,7 @@ class Mixture(ComponentModel):
     def move(self, key: PRNGKeyArray, rows: Rows, parent: MixtureParams) -> MixtureParams:
         """A start like `parent`, but for one component, which is put somewhere else."""
         points, active = self.family.embed(rows.x), self.active(self.fixed)
-        plain = rows._replace(x=self.family.filled(rows.x))
-        logits = self.log_joint(self.natural(parent), plain)
+        logits = allowed(moves.rough_density(self.family, self.natural(parent), rows.x), rows)
         return self._from_shares(rows, moves.relocate(key, points, rows, logits, active), active)
 
     def read(self, data: Any) -> Dataset:

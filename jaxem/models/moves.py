@@ -16,6 +16,7 @@ from jaxem.core.compiling import program
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params
 from jaxem.core.numerics import tree_take
+from jaxem.families import Family
 from jaxem.models import seeding
 
 # The moves in one call, so that any number of them shares a compiled program.
@@ -26,6 +27,12 @@ PARENT_ODDS = 0.6
 RESIDUE = 1e-3
 # Halvings of the range of log-distances, in the search for the radius that holds enough rows.
 BISECTIONS, LOG_RANGE = 12, 24.0
+
+
+def rough_density(family: Family, eta: Float[Array, "k f"], x: Any) -> Float[Array, "k n"]:
+    """`log_density` of rows that have not been split. A gap it cannot take is put at the centre."""
+    exact, filled = family.log_density(eta, x), jax.tree.map(jnp.nan_to_num, x)
+    return jnp.where(jnp.isnan(exact), family.log_density(eta, filled), exact)
 
 
 def _ball(distances: Float[Array, " n"], mass: Float[Array, " n"], wanted: Array) -> Array:

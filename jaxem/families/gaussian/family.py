@@ -44,13 +44,13 @@ class Gaussian(GaussianDensity):
     def with_prior(self, prior: Any) -> Self:
         return type(self)(self.covariance, prior)
 
-    def filled(self, x: Array) -> Array:
+    def _filled(self, x: Array) -> Array:
         seen = ~jnp.isnan(x)
         mean = safe_divide(gaps.zero_filled(x).sum(axis=1), seen.sum(axis=1))
         return jnp.where(seen, x, mean[:, None] if self.frame is None else 0.0).astype(float)
 
     def embed(self, x: Array) -> Array:
-        x = self.filled(x)
+        x = self._filled(x)
         if self.frame is not None:
             return x / self.frame.spread[:, None]
         sd = x.std(axis=1, keepdims=True)
@@ -62,7 +62,7 @@ class Gaussian(GaussianDensity):
         return None if self.frame is None else params.means / self.frame.spread
 
     def start(self, x: Array, shares: Float[Array, "k n"]) -> GaussianParams:
-        form, layout, x = self.form, self.form.layout, self.filled(x)
+        form, layout, x = self.form, self.form.layout, self._filled(x)
         counts = shares.sum(axis=1)
         means = safe_divide(shares @ x.T, counts[:, None], x[:, 0])
         scatter = jax.lax.map(lambda c: layout.gram(x - c[0][:, None], c[1]), (means, shares))

@@ -44,7 +44,9 @@ def group_rows(x: np.ndarray, correlated: bool) -> Iterator[tuple[Any, Any]]:
         return
     missing = np.isnan(x)
     counts = missing.sum(axis=1)
-    sizes = np.array([0] + [min(round_up(c), x.shape[1]) for c in range(1, x.shape[1] + 1)])[counts]
+    sizes = np.array([0] + [min(round_up(c, 2), x.shape[1]) for c in range(1, x.shape[1] + 1)])[
+        counts
+    ]
     if not correlated or len(x) < MIN_ROWS_TO_GROUP:
         sizes = np.where(counts > 0, sizes.max(), 0)
     for size in np.unique(sizes):
