@@ -251,7 +251,7 @@ class Model(Module):
     # What a `Search` may use.
 
     def subsample(self, data: Dataset, size: int) -> Rows | None:
-        """About `size` rows with the weight of all, if the same parameters can be fitted to them."""
+        """About `size` rows with the weight of all, if the same parameters can fit them."""
         return None
 
     def moves(

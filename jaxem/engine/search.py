@@ -72,7 +72,7 @@ class Search:
     def run(
         self, open_field: OpenField, starts: Starts, data: Dataset, machine: Machine, shared: bool
     ) -> tuple[Field, Searched]:
-        """The runs on all of `data`, and what was tried. `shared` says that other hosts take part."""
+        """The runs on all of `data`, and what was tried. `shared` is for a fit across hosts."""
         rows = self._sample(starts.model, data) or data
         count = max(self.width(starts.model, rows, machine), starts.n_given)
         field = open_field(rows, count)

@@ -15,7 +15,7 @@ from jaxem.families.family import Family
 from jaxem.families.gaussian import prior as niw
 from jaxem.families.gaussian.forms import FORMS, Form, GaussianParams
 from jaxem.families.gaussian.frame import Frame
-from jaxem.families.gaussian.gaps import Gappy
+from jaxem.families.gaussian.gaps import Gappy, zero_filled
 from jaxem.families.gaussian.layouts import Spread
 
 LOG_2PI = float(np.log(2 * np.pi))
@@ -66,12 +66,14 @@ class GaussianDensity(Family):
 
     def log_density(self, eta: Float[Array, "k f"], x: Array | Gappy) -> Float[Array, "k n"]:
         layout, anchored = self.form.layout, self.anchor is not None
-        if isinstance(x, Gappy):
-            return layout.gappy_density(
-                eta, Gappy(self._seen(x.values, eta.dtype), x.slots), anchored
-            )
-        seen = self._seen(x, eta.dtype)
-        return layout.residual_density(eta, seen) if anchored else eta @ layout.features(seen)
+
+        def complete(seen: Array) -> Array:
+            return layout.residual_density(eta, seen) if anchored else eta @ layout.features(seen)
+
+        if not isinstance(x, Gappy):
+            return complete(self._seen(x, eta.dtype))
+        x = Gappy(self._seen(x.values, eta.dtype), x.slots)
+        return complete(zero_filled(x.values)) + layout.gappy_integral(eta, x, anchored)
 
     def shared_features(self, x: Array | Gappy, dtype: Any) -> Float[Array, "f n"] | None:
         plain = self.anchor is None and not isinstance(x, Gappy)

@@ -65,15 +65,10 @@ def with_ones(x: Float[Array, "*k d n"]) -> Float[Array, "*k 1+d n"]:
     return jnp.concatenate([jnp.ones_like(x[..., :1, :]), x], axis=-2)
 
 
-def _system(form: Float[Array, "k m m"], x: Gappy) -> tuple[Array, Array, Array]:
-    """z'Qz `[n, k]`, A `[s, s, n, k]` and b `[s, n, k]`. Gathers are fast with components last."""
-    k, m, _ = form.shape
-    form = (form + form.mT) / 2
-    z = with_ones(zero_filled(x.values))
-    if z.ndim == 2:
-        pull, z = (z.T @ form.T.reshape(m, -1)).reshape(-1, m, k), z[None]
-    else:
-        pull = (form @ z).T
+def _system(form: Float[Array, "k m m"], x: Gappy) -> tuple[Array, Array]:
+    """A `[s, s, n, k]` and b `[s, n, k]`. Gathers are fast with components last."""
+    (k, m, _), z = form.shape, with_ones(zero_filled(x.values))
+    pull = (z.T @ form.T.reshape(m, -1)).reshape(-1, m, k) if z.ndim == 2 else (form @ z).T
     used, index, n = x.slots >= 0, x.slots + 1, len(pull)
 
     def take(table: Array, positions: Array) -> Array:
@@ -92,7 +87,7 @@ def _system(form: Float[Array, "k m m"], x: Gappy) -> tuple[Array, Array, Array]
     # An unused slot is an independent cell whose integral is 1.
     spare = 2 * jnp.pi * jnp.eye(len(index), dtype=form.dtype)[..., None, None]
     a = jnp.where((used[:, None] & used)[..., None], -2 * a, spare)
-    return (pull * z.T).sum(axis=1), a, jnp.where(used[..., None], 2 * b, 0)
+    return a, jnp.where(used[..., None], 2 * b, 0)
 
 
 def _sweep(a: Float[Array, "s s p"], b: Float[Array, "s p"]) -> tuple[Array, Array, Array]:
@@ -129,18 +124,18 @@ def _by_moments(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return value, (mean * tangents[1]).sum(axis=0) - (squares * tangents[0]).sum(axis=(0, 1)) / 2
 
 
-def marginal(form: Float[Array, "k m m"], x: Gappy) -> Float[Array, "k n"]:
-    """The log-density of the observed cells."""
-    known, a, b = _system(form, x)
-    integral = _log_integral(a.reshape(len(b), len(b), -1), b.reshape(len(b), -1))
-    return (known + integral.reshape(known.shape)).T
+def integral(form: Float[Array, "k m m"], x: Gappy) -> Float[Array, "k n"]:
+    """What integrating the missing cells out adds to z'Qz."""
+    a, b = _system(form, x)
+    flat = _log_integral(a.reshape(len(b), len(b), -1), b.reshape(len(b), -1))
+    return flat.reshape(b.shape[1:]).T
 
 
 def fill(
     form: Float[Array, "k m m"], x: Gappy, noise: Float[Array, "d n"]
 ) -> Float[Array, "k d n"]:
     """inv(A) b + inv(L') noise in the missing cells, where A = L L'."""
-    _, a, b = _system(form, x)
+    a, b = _system(form, x)
     inverse = linalg.cholesky(a.T)[1]
     whitened = (inverse * b.T[..., None, :]).sum(axis=-1) + noise[: len(b)].T
     cells = (inverse * whitened[..., None]).sum(axis=-2)

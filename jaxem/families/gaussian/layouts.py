@@ -72,8 +72,8 @@ class Layout(abc.ABC):
         """The log-densities of rows that each component sees from its own anchor."""
 
     @abc.abstractmethod
-    def gappy_density(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
-        """The log-densities with the missing cells integrated out."""
+    def gappy_integral(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
+        """What integrating the missing cells out adds to the log-densities with zero in them."""
 
     @abc.abstractmethod
     def gappy_fill(self, eta: Array, x: gaps.Gappy, anchored: bool, noise: Array) -> Array:
@@ -123,12 +123,10 @@ class Diagonal(Layout):
         constant, linear, quadratic = (part[..., None] for part in self.moments(eta, True))
         return constant + ((linear + quadratic * residuals) * residuals).sum(axis=1)
 
-    def gappy_density(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
+    def gappy_integral(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
         _, linear, quadratic = self.moments(eta, anchored)
         missing = jnp.isnan(x.values if x.values.ndim == 2 else x.values[0]).astype(eta.dtype)
-        filled = gaps.zero_filled(x.values)
-        known = self.residual_density(eta, filled) if anchored else eta @ self.features(filled)
-        return known + (jnp.log(-jnp.pi / quadratic) / 2 - linear**2 / (4 * quadratic)) @ missing
+        return (jnp.log(-jnp.pi / quadratic) / 2 - linear**2 / (4 * quadratic)) @ missing
 
     def gappy_fill(self, eta: Array, x: gaps.Gappy, anchored: bool, noise: Array) -> Array:
         _, linear, quadratic = (part[..., None] for part in self.moments(eta, anchored))
@@ -217,8 +215,8 @@ class Dense(Layout):
         z = gaps.with_ones(residuals)
         return (z * (self.form(eta, True) @ z)).sum(axis=1)
 
-    def gappy_density(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
-        return gaps.marginal(self.form(eta, anchored), x)
+    def gappy_integral(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
+        return gaps.integral(self.form(eta, anchored), x)
 
     def gappy_fill(self, eta: Array, x: gaps.Gappy, anchored: bool, noise: Array) -> Array:
         return gaps.fill(self.form(eta, anchored), x, noise)
@@ -226,8 +224,8 @@ class Dense(Layout):
     def cost(self, d: int, k: int, anchored: bool, n_missing: int | None) -> Cost:
         m = d + 1
         if n_missing is not None:
-            own = k * (3 * m + 4 * (n_missing + 1) ** 2)
-            return Cost(shared=m * (n_missing + 1), own=own, flops=4 * k * m * m)
+            own = k * ((4 if anchored else 2) * m + 3 * (n_missing + 1) ** 2)
+            return Cost(shared=m * (m + 1) // 2 * (not anchored), own=own, flops=6 * k * m * m)
         if anchored:
             return Cost(shared=d, own=k * (4 * m + 2), flops=4 * k * m * m)
         return Cost(shared=m * (m + 1) // 2, own=2 * k, flops=2 * k * m * (m + 1))
