@@ -169,7 +169,9 @@ def fit(
             saved.write()
 
     results = field.outcomes, field.scores, field.causes, monitor.traces(field.outcomes)
-    best = Restarts.collect(model, field.runner, *results, field.names, held, tol, searched).best
+    best = Restarts.collect(
+        model, field.runner, *results, field.names, held, tol, starts, searched
+    ).best
     if not np.isfinite(best.objective):
         bound.explain(best.working_params, data)
     for note in best.notes:

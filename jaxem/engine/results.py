@@ -21,7 +21,7 @@ from jaxem.engine.monitor import Traces
 from jaxem.engine.ranking import SAME_SCORE
 from jaxem.engine.runner import Runner
 from jaxem.engine.scoring import Scorer
-from jaxem.engine.starts import seed_words
+from jaxem.engine.starts import Starts, seed_words
 
 
 class FitWarning(UserWarning):
@@ -47,6 +47,8 @@ class Restarts:
     data: Dataset | None
     """The training data, by reference. Pickles leave it out."""
     search: summary.Searched | None = None
+    starts: Starts | None = None
+    """What the restarts' first parameters can be drawn from again. Saved files leave it out."""
 
     @classmethod
     def collect(
@@ -60,12 +62,13 @@ class Restarts:
         start: np.ndarray,
         held: Params | None,
         tol: float,
+        starts: Starts | None = None,
         search: summary.Searched | None = None,
     ) -> Self:
         """The results of a runner's work."""
         facts = summary.Facts.of(runner, tol)
         results = outcomes, scores, causes, traces, start
-        return cls(model, runner.model, *results, held, facts, runner.data, search)
+        return cls(model, runner.model, *results, held, facts, runner.data, search, starts)
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
