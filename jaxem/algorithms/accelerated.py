@@ -40,7 +40,7 @@ def plain_algorithm(model: Model) -> Ascent:
 
 
 class _Point(NamedTuple):
-    """Parameters, the objective's gradient there, and the plain step from them."""
+    """Parameters, the objective's gradient there, and the plain step or the model's shortcut."""
 
     position: Vector
     gradient: Vector
@@ -147,21 +147,24 @@ class Accelerated(Algorithm):
         # Through `approach`, so that it has no large part across a constraint to drown the rest.
         slopes = jax.grad(lambda params: bound.gain(approach(bound.params, params)))(bound.params)
         gain, gradient = bound.gain(plain), ravel_pytree(slopes)[0]
-        point = _Point(position, gradient, ravel_pytree(plain)[0] - position)
+        safe = ravel_pytree(plain)[0] - position
+        bold = model.shortcut(bound.stats, bound.params, plain)
+        step = safe if bold is None else ravel_pytree(model.hold(bold))[0] - position
+        point = _Point(position, gradient, step)
         rounding = ROUNDING * jnp.finfo(position.dtype).eps * (abs(state.objective) + bound.weight)
         # A bound whose maximum is below the proposal shows that it has broken a constraint.
         sound = (bound.objective >= state.objective - rounding) & (gain >= -FEASIBLE * rounding)
         accepted = ~state.leap | (sound & jnp.isfinite(bound.objective + gain))
         # Near the maximum this is the same gain, but it does not drown in rounding.
         slope = (gradient * point.step).sum()
-        gain = jnp.where(abs(gain) < FEASIBLE * rounding, slope / 2, gain)
+        gain = jnp.where((abs(gain) < FEASIBLE * rounding) | (bold is not None), slope / 2, gain)
 
         first = state.steps == 0
         secants, concave = _remember(state.secants, tree_where(first, point, state.point), point)
         stride = jnp.where(concave | first, 1, GROW * state.stride)
         trust = jnp.where(state.leap, jnp.minimum(1, GROW * state.trust), state.trust)
-        newton = point.step + trust * (_newton_step(point, secants) - point.step)
-        move = jnp.where(concave, newton, stride * point.step)
+        newton = safe + trust * (_newton_step(point, secants) - safe)
+        move = jnp.where(concave, newton, stride * (safe + trust * (step - safe)))
         leap = (state.steps >= PLAIN_STEPS) & ((move * gradient).sum() > 0)
         proposal = tree_where(leap, model.hold(approach(plain, unravel(position + move))), plain)
         onward = AcceleratedState(

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import psutil
 
 
@@ -21,6 +22,13 @@ def real_number(name: str, value: Any, least: float = 0.0, *, above: bool = Fals
         bound = "above" if above else "of at least"
         raise ValueError(f"{name} must be a finite number {bound} {least:g}, not {value!r}.")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool, or an error that names the option."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

@@ -109,6 +109,10 @@ class Model(Module):
         """The parameters that maximise <stats, natural> + log_prior. `params` are the last ones."""
         raise NotImplementedError(f"{self.name} has no closed-form M step; use GradientEM().")
 
+    def shortcut(self, stats: PyTree, params: Params, plain: Params) -> Params | None:
+        """A better guess at Newton's step than the M step's `plain`, which `Accelerated` tries."""
+        return None
+
     def for_gradient_steps(self) -> Self:
         """The model as `GradientEM` uses it, where that needs other statistics than `m_step`."""
         return self
@@ -206,6 +210,10 @@ class Model(Module):
     def bind(self, data: Dataset) -> tuple[Self, Dataset]:
         """Check the training data and learn its shape and units; drop rows that say nothing."""
 
+    def condense(self, data: Dataset) -> Dataset:
+        """Fewer weighted rows that give the same sums at any parameters, if there are such."""
+        return data
+
     def shaped(self, x: PyTree) -> Self:
         """For the pure functions, which do not bind: the model for rows shaped like `x`."""
         return self
@@ -269,6 +277,10 @@ class Model(Module):
     def name(self) -> str:
         """The model as a summary names it."""
         return f"{type(self).__name__}({self.k})"
+
+    def canonical(self, params: Params) -> Params:
+        """Of the equivalents of each restart's parameters, the one to report."""
+        return params
 
     def count_params(self) -> int:
         """The number of free parameters of the bound model."""

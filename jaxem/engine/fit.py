@@ -145,6 +145,7 @@ def fit(
     machine = plan.machine_for(hardware.local(devices)[0])
     tol = bound.default_tol(data) if tol is None else tol
     tol = loop.default_tol(data.total_weight, data.row_weight) if tol is None else tol
+    given, data = data, data if shared else bound.condense(data)
     if isinstance(restarts, Search) and not (tol and max_iter and algorithm.monotone):
         # Runs can only be raced if they converge, and may be paused on the way.
         restarts = max(restarts.width(bound, data, machine), starts.n_given)
@@ -159,7 +160,7 @@ def fit(
 
     with double_precision(), contextlib.closing(monitor):
         settings = repr((restarts, tol, max_iter, dtype))
-        saved = _open_checkpoint(checkpoint, starts, data, algorithm, settings, shared)
+        saved = _open_checkpoint(checkpoint, starts, given, algorithm, settings, shared)
         if isinstance(restarts, Search):
             field, searched = restarts.run(open_field, starts, data, machine, shared)
         else:
@@ -170,7 +171,7 @@ def fit(
 
     results = field.outcomes, field.scores, field.causes, monitor.traces(field.outcomes)
     best = Restarts.collect(
-        model, field.runner, *results, field.names, held, tol, starts, searched
+        model, field.runner, given, *results, field.names, held, tol, starts, searched
     ).best
     if not np.isfinite(best.objective):
         bound.explain(best.working_params, data)

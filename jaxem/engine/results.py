@@ -55,6 +55,7 @@ class Restarts:
         cls,
         model: Model,
         runner: Runner,
+        data: Dataset,
         outcomes: Outcome,
         scores: np.ndarray,
         causes: np.ndarray,
@@ -65,10 +66,11 @@ class Restarts:
         starts: Starts | None = None,
         search: summary.Searched | None = None,
     ) -> Self:
-        """The results of a runner's work."""
-        facts = summary.Facts.of(runner, tol)
+        """The results of a runner's work on `data`, or on rows that stand for them."""
+        facts = summary.Facts.of(runner, data, tol)
+        outcomes = outcomes._replace(params=runner.model.canonical(outcomes.params))
         results = outcomes, scores, causes, traces, start
-        return cls(model, runner.model, *results, held, facts, runner.data, search, starts)
+        return cls(model, runner.model, *results, held, facts, data, search, starts)
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

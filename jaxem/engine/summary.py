@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxem.core import text
+from jaxem.core.data import Dataset
 from jaxem.engine import devices
 from jaxem.engine.loop import Status
 from jaxem.engine.runner import Runner
@@ -43,9 +44,8 @@ class Facts(NamedTuple):
     tol: float
 
     @classmethod
-    def of(cls, runner: Runner, tol: float) -> Self:
+    def of(cls, runner: Runner, data: Dataset, tol: float) -> Self:
         """The facts of a run."""
-        data = runner.data
         return cls(
             data.total_rows,
             data.total_weight,
