@@ -11,8 +11,12 @@ WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 SHORT_LOOPS = {"xla_backend_optimization_level": 2}
 # Where host threads share out the work, XLA should not hand each small operation to its own too.
 ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-# These halve the compile, which is most of what a small fit costs, but they slow down scatters.
-QUICK_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_llvm_disable_expensive_passes": True}
+# These cut the compile, most of what a small fit costs, to a third, but they slow down scatters.
+QUICK_COMPILE = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from jaxem.core.chunks import Cost, round_up
 from jaxem.core.numerics import FAST_PRODUCTS, Precision
 
 # On a CPU a block has room for this many chunks at least, so that small tables share programs.
-MIN_CHUNKS = 8
+MIN_CHUNKS, MIN_CHUNK_ROWS = 8, 64
 # A larger file stays in the system's page cache, and out of this process's own memory.
 CACHED_FILE_BYTES = 256e6
 
@@ -52,6 +52,8 @@ class Machine(NamedTuple):
             most = np.clip(self.max_chunk_bytes / row_bytes, 1, self.chunk_rows[0])
             return round_up(-(-n // -(-n // int(most))), 8)
         least, most = self.chunk_rows
+        if self.is_host:
+            least = min(least, max(MIN_CHUNK_ROWS, round_up(n) // MIN_CHUNKS))
         most = min(most, n // MIN_CHUNKS if self.is_host else round_up(n))
         size = np.clip(self.chunk_bytes / row_bytes, least, max(least, most))
         return 1 << int(np.log2(max(1, min(size, self.max_chunk_bytes / row_bytes))))

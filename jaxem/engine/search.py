@@ -31,6 +31,8 @@ MAX_ROUND, MIN_ROUND, ROUND_SECONDS = 64, 2, 1.0
 WINNERS, LEADERS = 2, 16
 # This many rounds without a better optimum end a search, or fewer that take this long.
 PATIENCE, PATIENCE_SECONDS = 3, 0.25
+# Where this share of the starts has reached the best value, one such round is enough.
+EASY = 3 / 4
 # A search that keeps gaining ends after this much work, or this many times its first round's.
 MAX_SECONDS, MAX_ROUNDS_OF_WORK = 6.0, 4
 # A sample has this many rows, or more for many components or parameters, up to a limit for each.
@@ -112,8 +114,10 @@ class Search:
                 return  # The best run has met `max_iter` or failed, which moves would only hide.
             if field.scores[leaders[0]] > best + field.same:
                 best, done_then, work_then = field.scores[leaders[0]], done, work
-            idle = done - done_then
-            tired = idle >= self._scaled(PATIENCE) or work - work_then > PATIENCE_SECONDS
+            idle, easy = done - done_then, len(field.support(leaders[0])) >= EASY * count
+            tired = (
+                idle >= self._scaled(1 if easy else PATIENCE) or work - work_then > PATIENCE_SECONDS
+            )
             # The longer gains took to come, the longer the wait for another.
             if tired and idle > done_then // 2:
                 return
