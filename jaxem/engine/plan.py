@@ -18,6 +18,11 @@ from jaxem.core.numerics import FAST_PRODUCTS, Precision
 MIN_CHUNKS, MIN_CHUNK_ROWS = 8, 64
 # A larger file stays in the system's page cache, and out of this process's own memory.
 CACHED_FILE_BYTES = 256e6
+# The shares of a card's memory for the data and for a program's temporaries. The rest is for the
+# state of a batch of restarts, and for the caller.
+DATA_SHARE, WORKING_SHARE = 0.6, 1 / 8
+# A card idles while the host reads a loop's test, so steps shorter than this go several to a test.
+BURST_SECONDS, BURST = 2e-3, 4
 
 
 class Machine(NamedTuple):
@@ -45,11 +50,22 @@ class Machine(NamedTuple):
         memory = (cost.shared + lanes * cost.own) / self.floats
         return (memory + lanes * cost.flops / self.flops) * itemsize / 4
 
+    def fits(self, cost: Cost, lanes: int, size: int, itemsize: int) -> bool:
+        """Whether there is memory for a pass over chunks of this size."""
+        row_bytes = itemsize * (cost.shared + lanes * cost.own)
+        return self.is_host or size == 1 or size * row_bytes <= self.max_chunk_bytes
+
+    def burst(self, step_seconds: float) -> int:
+        """How many steps a compiled loop takes between two tests of whether to go on."""
+        return 1 if self.is_host or step_seconds > BURST_SECONDS else BURST
+
     def chunk_size(self, cost: Cost, lanes: int, n: int, itemsize: int = 4) -> int:
         """Rows in a chunk: a power of two, unless rows are long, which makes padding dear."""
         row_bytes = itemsize * (cost.shared + lanes * cost.own)
         if cost.turns > 1:
             most = np.clip(self.max_chunk_bytes / row_bytes, 1, self.chunk_rows[0])
+            if not self.is_host:  # Each turn is a launch, however many rows it takes.
+                most = max(0.875 * self.chunk_bytes / row_bytes, 1)  # Rounded up by an eighth.
             return round_up(-(-n // -(-n // int(most))), 8)
         least, most = self.chunk_rows
         if self.is_host:
@@ -58,9 +74,9 @@ class Machine(NamedTuple):
         size = np.clip(self.chunk_bytes / row_bytes, least, max(least, most))
         return 1 << int(np.log2(max(1, min(size, self.max_chunk_bytes / row_bytes))))
 
-    def layout(self, cost: Cost, lanes: int, n: int) -> tuple[int, int]:
+    def layout(self, cost: Cost, lanes: int, n: int, itemsize: int = 4) -> tuple[int, int]:
         """The size of chunks for n rows, and how many a block has room for."""
-        size = self.chunk_size(cost, lanes, n)
+        size = self.chunk_size(cost, lanes, n, itemsize)
         count = -(-n // size)
         if cost.turns > 1:
             return size, count
@@ -71,7 +87,7 @@ class Machine(NamedTuple):
     def room(self, on_disk: bool) -> float:
         """The most bytes of data to keep on the device. More are read again at each pass."""
         if not self.is_host:
-            return 0.6 * self.memory
+            return DATA_SHARE * self.memory
         return CACHED_FILE_BYTES if on_disk else self.memory / 8
 
 
@@ -83,14 +99,16 @@ def _cores() -> int:
 
 def accelerator(memory: float, fast_products: bool) -> Machine:
     """The figures for a card with this much memory."""
+    # Compiled programs hold up to three times what a `Cost` counts, and may copy their block.
+    chunk_bytes = min(WORKING_SHARE * memory / 8, 1e9)
     return Machine(
         workers=1,
         flops=4e13,
         floats=2e11,
-        chunk_bytes=min(memory / 32, 2e9),
-        max_chunk_bytes=memory / 16,
+        chunk_bytes=chunk_bytes,
+        max_chunk_bytes=2 * chunk_bytes,  # So that float64 can finish on the same chunks.
         chunk_rows=(1024, 1 << 18),
-        block_bytes=min(memory / 16, 2e9),
+        block_bytes=2 * chunk_bytes,
         batch_floats=8192,
         memory=memory,
         is_host=False,
@@ -98,14 +116,19 @@ def accelerator(memory: float, fast_products: bool) -> Machine:
     )
 
 
+def _has_fast_products(device: Any) -> bool:
+    """Data-centre cards since the A100. On others, three bfloat16 products gain little or lose."""
+    if "cuda" not in device.client.platform_version.lower():
+        return False
+    capability = float(device.compute_capability)
+    return capability == 8 or 9 <= capability < 11
+
+
 def machine_for(device: Any) -> Machine:
     """The figures for a device."""
     if device.platform != "cpu":
         memory = (device.memory_stats() or {}).get("bytes_limit", 8e9)
-        has_bf16 = (
-            "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
-        )
-        return accelerator(memory, has_bf16)
+        return accelerator(memory, _has_fast_products(device))
     return Machine(
         workers=_cores(),
         flops=2e11,
@@ -165,7 +188,9 @@ def choose_ladder(
     if anchored <= expanded or 2 * anchored * n * restarts < MIN_EXPANDED_SECONDS:
         forms = [True]
     precisions = [Precision(dtype or "float64", form) for form in forms]
-    if dtype is None and machine.seconds(cost(False), 1) * n >= MIN_FLOAT32_SECONDS:
+    # Most cards are tens of times slower in float64, so there the whole batch counts.
+    seconds = machine.seconds(cost(False), 1 if machine.is_host else lanes) * n
+    if dtype is None and seconds >= MIN_FLOAT32_SECONDS:
         precisions.insert(0, Precision("float32", forms[0]))
         if machine.fast_products and cost(forms[0]).flops > MIN_FAST_FLOPS * cost(forms[0]).own:
             precisions.insert(0, Precision("float32", forms[0], FAST_PRODUCTS))
