@@ -33,4 +33,7 @@ def reseed(
         beside = means[donor] + NUDGE / d * error[donor, None] * _directions(k, d)
         return jnp.where(empty[:, None], beside, means)
 
-    return jax.lax.cond(in_any_batch(empty.any()), moved, lambda: means)
+    # On a GPU, a branch would wait for the host at every step.
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(in_any_batch(empty.any()), moved, lambda: means), default=moved
+    )

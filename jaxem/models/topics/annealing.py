@@ -10,6 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxem.core.chunks import Block
 from jaxem.core.numerics import safe_divide, tree_take
+from jaxem.core.scatter import add_rows
 from jaxem.models.topics import special, tokens
 from jaxem.models.topics.layout import Bags
 from jaxem.models.topics.tokens import Logits, Tally
@@ -62,5 +63,5 @@ def anneal(key: PRNGKeyArray, block: Block, k: int, steps: Array, given: Logits 
         return tokens.close_tally(tables, jax.lax.fori_loop(0, len(weights), add_chunk, tally))
 
     counts = jax.lax.fori_loop(0, steps + 1, step, first)
-    doc_weights = jnp.zeros(n_docs).at[x.doc].add(x.first * weights)
+    doc_weights = add_rows(jnp.zeros(n_docs), x.doc, x.first * weights)
     return Logits(counts.doc.astype(float) * scale, counts.word.astype(float) * scale, doc_weights)

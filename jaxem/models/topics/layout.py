@@ -30,8 +30,15 @@ class Bags(NamedTuple):
         """The cells with these word numbers and counts."""
         return cls(RowMajor(words), RowMajor(counts))
 
-    words = property(lambda self: self.word_cells.values)
-    counts = property(lambda self: self.count_cells.values)
+    @property
+    def words(self) -> Any:
+        """The word number in each cell."""
+        return self.word_cells.values
+
+    @property
+    def counts(self) -> Any:
+        """The count in each cell."""
+        return self.count_cells.values
 
 
 class Pieces(Module):

@@ -12,10 +12,9 @@ from jaxtyping import Array, Float
 
 from jaxem.core.chunks import Rows
 from jaxem.core.numerics import LOG_ZERO, in_any_batch, log_sum_exp
+from jaxem.core.scatter import TRUSTED, add_rows
 from jaxem.models.topics.layout import Bags, Pieces
 
-# Indices come from the corpus, whose shape `_check_shapes` has compared with the tables'.
-TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 # Rows that fill whole vector registers are faster to gather and add, even though they are longer.
 VECTOR = 8
 UNROLLED_WIDTHS = (24, 32)
@@ -69,6 +68,7 @@ def tables(logits: Logits) -> Tables:
 
 
 def _check_shapes(logits: Logits, x: Pieces) -> None:
+    """After this, the corpus's indices can be trusted."""
     expected = (len(logits.doc), len(logits.word))
     if x.corpus_shape != expected:
         raise ValueError(
@@ -117,8 +117,7 @@ def close_tally(tables: Tables, tally: Tally) -> Logits:
 
 def _scatter(sums: Any, docs: Array, words: Array, by_piece: Array, by_cell: Array) -> Any:
     return sums._replace(
-        doc=sums.doc.at[docs].add(by_piece.astype(sums.doc.dtype), **TRUSTED),
-        word=sums.word.at[words].add(by_cell.astype(sums.word.dtype), **TRUSTED),
+        doc=add_rows(sums.doc, docs, by_piece), word=add_rows(sums.word, words, by_cell)
     )
 
 
@@ -157,7 +156,7 @@ def add_products(
     """
     least = _least(tables.doc.dtype)
 
-    def add_batch(tally: Tally, batch: tuple[Array, Bags]) -> tuple[Tally, tuple[Array, Array]]:
+    def add_batch(tally: Tally, batch: tuple[Array, Bags]) -> tuple[Tally, Any]:
         docs, words, counts = batch[0], batch[1].words, batch[1].counts
         doc = tables.doc.at[docs].get(**TRUSTED)
         word = _vectorised(tables.word.at[words].get(**TRUSTED))
@@ -197,5 +196,5 @@ def add_counts(tables: Tables, rows: Rows, tally: Tally) -> tuple[Array, Tally]:
     if logits.once is not None and totals.once is not None:
         weights = (x.first * rows.weights).astype(value.dtype)
         value += weights @ logits.once.at[x.doc].get(**TRUSTED)
-        totals = totals._replace(once=totals.once.at[x.doc].add(weights, **TRUSTED))
+        totals = totals._replace(once=add_rows(totals.once, x.doc, weights))
     return value, tally._replace(counts=totals)
