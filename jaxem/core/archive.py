@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxem.core.writing import remove_partials as remove_partials
 from jaxem.core.writing import replacing
 
 
