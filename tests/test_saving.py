@@ -11,10 +11,12 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from jax.scipy.stats import poisson
 
 import jaxem
 from jaxem import families
 from jaxem.core import archive
+from jaxem.models.joint import LogJoint
 from jaxem.storage import values
 from jaxem.storage.fits import VERSION
 from tests import saved
@@ -115,6 +117,22 @@ def test_own_class_is_passed_back_in(path):
         jaxem.load(path, jaxem.Mixture(Shifted(margin=2), 2))
     loaded = jaxem.load(path, model)
     assert loaded.log_prob(COUNTS + 50).sum() == pytest.approx(fit.log_likelihood)
+
+
+def test_log_joint_is_passed_back_in(path):
+    def counts(params, row, z):
+        return jax.numpy.log(params["w"][z]) + poisson.logpmf(row, params["rate"][z])
+
+    sets = {"w": jaxem.constraints.Simplex(2), "rate": jaxem.constraints.Positive(2)}
+    model, x = LogJoint(counts, 2, sets), COUNTS[:, 0]
+    (fit := jaxem.fit(model, x, init={"w": [0.5, 0.5], "rate": [3, 9]}, tol=0, max_iter=0)).save(
+        path
+    )
+    with pytest.raises(ValueError, match=r"LogJoint\(counts, 2\), which has your own code"):
+        jaxem.load(path)
+    with pytest.raises(ValueError, match="its name is 'counts', not '<lambda>'"):
+        jaxem.load(path, LogJoint(lambda *_: 0.0, 2, sets))
+    assert jaxem.load(path, model).log_prob(x).sum() == pytest.approx(fit.log_likelihood)
 
 
 def test_another_model_is_refused(path):

@@ -25,6 +25,7 @@ FACTS = {
     "rows": "rows",
     "total_weight": "weight",
     "unit_weight": "row_weight",
+    "extent": "extent",
     "width": "width",
     "columns": "columns",
     "notes": "data_notes",
@@ -189,8 +190,7 @@ def load(path: str | os.PathLike, model: Model | None = None) -> Fit:
         record = values.unpack(header, arrays)
         if model is None:
             return _rebuild(record, settings.build(record["model"]))
-        given = {"name": model.name, "model": settings.describe(model)}
-        if wrong := settings.difference({key: record[key] for key in given}, given):
+        if wrong := settings.difference(record["model"], settings.describe(model)):
             raise ValueError(wrong)
         return _rebuild(record, model)
     except settings.NeedsModel:

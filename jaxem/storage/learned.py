@@ -16,7 +16,9 @@ from jaxem.core.model import Model
 from jaxem.core.units import Units
 from jaxem.families.gaussian.frame import Frame
 from jaxem.families.regression.design import Design
-from jaxem.models import KMeans, Mixture
+from jaxem.models import KMeans
+from jaxem.models.components import ComponentModel
+from jaxem.models.joint import LogJoint
 from jaxem.models.topics.model import TopicModel
 from jaxem.storage import settings
 
@@ -110,10 +112,10 @@ def _restore_own(old: Any, kept: dict[str, Any]) -> Any:
 
 
 _WIDTH = {"width": Slot("width")}
-_FAMILY = {"family": Slot("family", keep, restore)}
 
 SLOTS: dict[type, dict[str, Slot]] = {
-    Mixture: _FAMILY,
+    ComponentModel: {"family": Slot("family", keep, restore)},
+    LogJoint: {"row": Slot("row_layout")},
     KMeans: _WIDTH | {"columns": Slot("units", _keep_units, _restore_units)},
     TopicModel: {
         "shape": Slot("shape"),

@@ -10,6 +10,9 @@ import numpy as np
 
 from jaxem import families, priors
 from jaxem.models import GaussianMixture, KMeans, Mixture
+from jaxem.models.components import ComponentModel
+from jaxem.models.hmm import HMM
+from jaxem.models.joint import LogJoint
 from jaxem.models.topics import LDA, PLSA
 
 # What stands for the user's code, which is never saved.
@@ -22,7 +25,7 @@ def _fields(*names: str, **paths: str) -> Callable[[Any], dict[str, Any]]:
     return lambda thing: {name: operator.attrgetter(path)(thing) for name, path in paths.items()}
 
 
-def _priors(model: Mixture, *more: Any) -> tuple[Any, ...]:
+def _priors(model: ComponentModel, *more: Any) -> tuple[Any, ...]:
     return tuple(one for one in (model.weight_prior, *more, *model.other_priors) if one is not None)
 
 
@@ -33,6 +36,8 @@ ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
         "prior": _priors(m, m.family.prior),
     },
     Mixture: lambda m: {"family": m.family, "k": m.k, "prior": _priors(m)},
+    HMM: lambda m: _fields("family", "k", "initial_prior")(m) | {"prior": _priors(m)},
+    LogJoint: _fields("k", fn="density.function"),
     KMeans: _fields("k"),
     PLSA: _fields("k", "alpha", "eta"),
     LDA: lambda m: {"k": m.k, "alpha": "auto" if m.learns_alpha else m.alpha, "eta": float(m.eta)},
@@ -80,8 +85,10 @@ def describe(thing: Any) -> Any:
         head, settings = {"type": type(thing).__name__}, ARGUMENTS[type(thing)](thing)
     elif isinstance(thing, eqx.Module):
         head, settings = {"type": OWN_CLASS, "name": type(thing).__name__}, _own_settings(thing)
+    elif callable(thing):
+        return {"type": OWN_FUNCTION, "name": getattr(thing, "__name__", None)}
     else:
-        return {"type": OWN_FUNCTION} if callable(thing) else thing
+        return thing
     return head | {"settings": {name: describe(value) for name, value in settings.items()}}
 
 

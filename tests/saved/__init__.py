@@ -40,6 +40,9 @@ PARTS = families.Product(
     kind=(families.Categorical(), ["colour", "band", "day"]),
 )
 LINES = families.Regression(priors.NormalInverseGamma(scale=2.0), tied=True)
+CHAIN = jaxem.HMM(
+    families.Poisson(), 2, prior=priors.Dirichlet(2), initial_prior=priors.Dirichlet(3)
+)
 PRIOR = [priors.Dirichlet(2), priors.NormalInverseWishart(scale=[1, 2, 3, 4])]
 
 CASES = {
@@ -47,6 +50,7 @@ CASES = {
     "prior": (jaxem.GaussianMixture(2, "spherical", prior=PRIOR), COUNTS, {"weights": 1 + Z}),
     "product": (jaxem.Mixture(PARTS, 2), MIXED, {}),
     "regression": (jaxem.Mixture(LINES, 2), (FRAME[["a"]], FRAME["b"]), {}),
+    "hmm": (CHAIN, [COUNTS[:40], COUNTS[40:]], {}),
     "kmeans": (jaxem.KMeans(2), 16 * X, {}),
     "plsa": (jaxem.PLSA(2, eta=1.5), COUNTS, {}),
     "lda": (jaxem.LDA(2, alpha="auto"), COUNTS, {}),
