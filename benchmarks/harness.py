@@ -81,14 +81,18 @@ def _serve(pipe: Any, setup: Callable, arguments: tuple) -> None:
 
 
 def race(
-    contenders: dict[str, tuple[Callable, tuple, list]], rounds: int = 3, budget: float = 8.0
+    contenders: dict[str, tuple[Callable, tuple, list]],
+    rounds: int = 3,
+    budget: float = 8.0,
+    deadline: float = math.inf,
 ) -> dict[str, Timing]:
     """Time contenders in turns, so that a busy spell of the machine falls on all alike.
 
     A contender is `(setup, setup's arguments, arguments of the calls)`, where `setup` is a
     module-level function that imports, builds the data and returns `call(argument)`. A call
     returns its result, or a function that computes the result off the clock. After the first
-    round, only contenders that have used under `budget` seconds go on.
+    round, only contenders that have used under `budget` seconds go on. No call outlasts
+    `deadline`, which is a reading of `time.monotonic`.
     """
     context = multiprocessing.get_context("spawn")
     timings = {name: Timing() for name in contenders}
@@ -99,8 +103,9 @@ def race(
         timing, pipe = timings[name], workers[name][1]
         with contextlib.suppress(OSError):
             pipe.send(argument)
+        wait = min(TIMEOUT_SECONDS, max(0, deadline - time.monotonic()))
         try:
-            reply = pipe.recv() if pipe.poll(TIMEOUT_SECONDS) else "timed out"
+            reply = pipe.recv() if pipe.poll(wait) else "timed out"
         except (EOFError, OSError):
             reply = "died"
         if isinstance(reply, str):

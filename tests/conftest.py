@@ -1,6 +1,9 @@
 import jax
 import pytest
 
+# These need the CUDA plugin, and run only when they are named.
+collect_ignore = ["h100"]
+
 
 @pytest.fixture
 def x64():

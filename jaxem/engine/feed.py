@@ -11,7 +11,7 @@ import numpy as np
 from jaxem.core.chunks import Block, Rows, chunk, n_rows, round_up
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model
-from jaxem.core.numerics import tree_take
+from jaxem.core.numerics import Precision, tree_take
 from jaxem.core.sources import is_mapped
 from jaxem.engine import devices as hardware
 from jaxem.engine.devices import Device, in_parallel
@@ -54,7 +54,8 @@ class Feed:
         apart: bool,
     ) -> None:
         self.model, self.data, self.machine = model, data, machine
-        self.lanes, self.anchored = lanes, anchored
+        self.lanes, self.anchored, self.itemsize = lanes, anchored, 4
+        """The pass that the chunks are sized for."""
         sample = data.sample(model.seed_size)
         probe, scale = [rows for _, rows in groups(model, sample)], len(data) / n_rows(sample)
         seconds = scale * sum(
@@ -62,6 +63,7 @@ class Feed:
         )
         size = scale * sum(leaf.nbytes for leaf in jax.tree.leaves(probe))
         room = machine.room(data.on_disk)
+        self._probe = [rows.x for rows in probe]
 
         own = hardware.local(devices)
         everyone = list(own * max(1, machine.workers // len(own)))
@@ -93,6 +95,23 @@ class Feed:
             in_parallel(lambda w, blocks=blocks: shares[w].extend(blocks[w]), len(blocks))  # type: ignore[misc]
         return shares
 
+    def make_room(self, lanes: int, precision: Precision) -> None:
+        """Cut the rows again if need be: the anchored form can take a hundred times the memory."""
+        itemsize = np.dtype(precision.dtype).itemsize
+
+        def fits(x: Any) -> bool:
+            size, _ = self._layout(x, self.slice_rows)
+            return self.machine.fits(self.model.cost(x, precision.anchored), lanes, size, itemsize)
+
+        if not all(map(fits, self._probe)):
+            self.lanes, self.anchored, self.itemsize = lanes, precision.anchored, itemsize
+            if self.shares is not None:
+                self.shares = None  # A card may not hold the rows twice.
+                self.shares = self._load()
+
+    def _layout(self, x: Any, n: int) -> tuple[int, int]:
+        return self.machine.layout(self.model.cost(x, self.anchored), self.lanes, n, self.itemsize)
+
     @property
     def in_one_block(self) -> bool:
         """Whether one compiled loop can hold all the data."""
@@ -112,10 +131,7 @@ class Feed:
         for index, rows in groups(self.model, whole):
             # A short last slice is padded to match the others, and shares their program.
             n = self.slice_rows if isinstance(index, slice) else n_rows(rows)
-            size, capacity = self.machine.layout(
-                self.model.cost(rows.x, self.anchored), self.lanes, n
-            )
-            block = chunk(rows, size, capacity)
+            block = chunk(rows, *self._layout(rows.x, n))
             # On an accelerator, a loop of unknown length waits for the host at every turn.
             block = block if self.machine.is_host else block._replace(used=None)
             yield jax.device_put(block, device)

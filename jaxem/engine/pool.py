@@ -42,7 +42,7 @@ def _begin_all(algorithm: Algorithm, outcomes: Outcome) -> State:
 
 
 class Pool(NamedTuple):
-    """Some restarts on their way, in NumPy. Nothing else decides where they end."""
+    """Some restarts on their way. Nothing else decides where they end."""
 
     restarts: np.ndarray
     begun: Any
@@ -82,13 +82,12 @@ class Pool(NamedTuple):
         live, waiting = occupant >= 0, begun < len(restarts)
         if wasted > SHRINK_SECONDS and round_up(live.sum()) < len(live):
             order = np.argsort(~live, stable=True)[: round_up(live.sum())]
-            state, occupant, live = tree_take((state, occupant, live), order)
+            state, occupant, live = tree_take((jax.device_get(state), occupant, live), order)
             wasted = 0.0
 
         # Come back when a fair share of the lanes is free, if there is something to put in them.
         keep = len(live) * 3 // 4 if waiting else 0
         state, log = stepper.segment(state, lane_seconds * len(live), keep)
-        state = jax.tree.map(np.array, state)
         assign(outcomes, occupant[live], tree_take(state.outcome, live))
 
         # Of the entries for one iterate, only the last is kept.

@@ -121,6 +121,7 @@ class Runner:
         precision = rung.precision
         limits = Limits(*map(np.asarray, (float(tol), max_iter, precision.eps, rung.max_error)))
         lanes = self._lanes(precision, len(queue))
+        self.feed.make_room(lanes, precision)
         teams = [self.feed.homes[0], *self.feed.spare][: max(1, len(queue) // (2 * lanes - 1))]
         parts = np.array_split(queue, len(teams))
         pools = [Pool.of(self.algorithm, outcomes, part, lanes) for part in parts]

@@ -15,6 +15,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.leaves import overlay, read_params
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import tree_take
+from jaxem.engine import plan
 from jaxem.engine.devices import Device, in_parallel
 
 # The working memory, in floats, and the most restarts, of one batch of starts.
@@ -119,7 +120,8 @@ class Starts(NamedTuple):
         rows = jax.device_put(self.model.seed_rows(data), device)
         floats = self.model.k * len(rows.weights) + sum(a.size for a in jax.tree.leaves(rows))
         most = MAX_BATCH if self.model.batch_starts else 1
-        size = min(round_up(len(numbers)), most, round_up(BATCH_FLOATS // floats + 1) // 2 or 1)
+        room = max(BATCH_FLOATS, int(plan.machine_for(device).chunk_bytes / 8))
+        size = min(round_up(len(numbers)), most, round_up(room // floats + 1) // 2 or 1)
 
         def batch(start: int) -> Params:
             some = np.resize(numbers[start : start + size], size).astype(np.uint32)

@@ -20,7 +20,7 @@ from jaxem.engine.devices import Device, add_across, in_parallel
 from jaxem.engine.feed import Feed
 from jaxem.engine.loop import Limits, State, Status, advance, begin, next_tilt
 
-# The most steps between two visits to the host.
+# The most steps between two visits to the host: a whole number of bursts.
 MAX_SEGMENT = 256
 # The work in a segment. A compiled loop cannot hear Ctrl-C, whereas the host does at each block.
 LOOP_SECONDS, HOST_SECONDS = 0.1, 1.0
@@ -62,7 +62,7 @@ def step(
     return advance(algorithm, state, bound, bound.model.amplification(bound.params), limits)
 
 
-@_program()
+@_program(static_argnames=["precision", "burst"])
 def _segment(
     model: Model,
     algorithm: Algorithm,
@@ -72,6 +72,7 @@ def _segment(
     steps: Array,
     keep: Array,
     precision: Precision,
+    burst: int,
 ) -> tuple[State, Log, Array]:
     def body(carry: tuple[State, Log, Array]) -> tuple[State, Log, Array]:
         state, log, i = carry
@@ -83,7 +84,9 @@ def _segment(
     shape = (MAX_SEGMENT, len(state.fresh))
     first = state, Log(jnp.zeros(shape, jnp.int32), jnp.zeros(shape)), jnp.zeros_like(steps)
     return jax.lax.while_loop(
-        lambda c: (c[2] < steps) & (_running(c[0].outcome.status) > keep), body, first
+        lambda c: (c[2] < steps) & (_running(c[0].outcome.status) > keep),
+        body if burst == 1 else lambda c: jax.lax.fori_loop(0, burst, lambda _, c: body(c), c),
+        first,
     )
 
 
@@ -164,28 +167,39 @@ class Stepper(NamedTuple):
     limits: Limits
 
     def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
-        """Some steps, while more than `keep` restarts are running. NumPy in and out."""
-        copying = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / VISIT_BYTES_PER_SECOND
+        """Some steps, while more than `keep` restarts are running."""
+        machine = self.feed.machine
+        moved = state if machine.is_host else state._replace(algorithm=None)
+        copying = sum(leaf.nbytes for leaf in jax.tree.leaves(moved)) / VISIT_BYTES_PER_SECOND
         seconds = (
             np.clip(20 * copying, LOOP_SECONDS, 0.5) if self.feed.in_one_block else HOST_SECONDS
         )
         steps = int(np.clip(seconds / step_seconds, 1, MAX_SEGMENT))
         if not self.feed.in_one_block:
             return self._from_host(state, steps, keep)
-        state, log, taken = jax.device_get(
-            _segment(
+        state, (log, taken) = self._fetch(
+            *_segment(
                 self.model,
                 self.algorithm,
-                state,
+                # A state that is only partly on the device would be compiled for anew.
+                state if machine.is_host else jax.device_put(state, self.feed.homes[0]),
                 list(next(iter(self.feed.rounds()))[0]),
                 self.limits,
                 np.int32(steps),
                 np.int32(keep),
                 self.precision,
+                machine.burst(step_seconds),
                 small=self.feed.data.small,
             )
         )
         return state, Log(log.n_iter[:taken], log.objective[:taken])
+
+    def _fetch(self, state: State, *others: Any) -> tuple[State, Any]:
+        """Writable NumPy arrays. The algorithm's state, which is large, stays on a card."""
+        if self.feed.machine.is_host:
+            return jax.tree.map(np.array, state), jax.device_get(others)
+        rest, others = jax.device_get((state._replace(algorithm=None), others))
+        return jax.tree.map(np.array, rest)._replace(algorithm=state.algorithm), others
 
     def _pass(self, models: dict[Device, Model], query: _Query) -> list[bounds.Sums]:
         """Sums that add up to those over all rows, on the first worker's device."""
@@ -223,5 +237,5 @@ class Stepper(NamedTuple):
             shares = self._pass(models, query)
             state, query = _close(model, algorithm, state, query, shares, limits, precision)
             entries.append((state.outcome.n_iter, state.outcome.objective))
-        state, entries = jax.device_get((state, entries))
+        state, entries = self._fetch(state, *entries)
         return state, Log(*map(np.stack, zip(*entries, strict=True)))

@@ -193,7 +193,9 @@ class Dense(Layout):
         if anchored:
             return form.reshape(len(form), -1)
         i, j, _ = _packing(form.shape[1])
-        return form[:, i, j] * np.where(i == j, 1, 2).astype(form.dtype)
+        # Declared unique, so that a GPU needs no atomic additions for the gradient.
+        packed = form.at[:, i, j].get(unique_indices=True)
+        return packed * np.where(i == j, 1, 2).astype(form.dtype)
 
     def square(self, flat: Array, anchored: bool) -> Float[Array, "k m m"]:
         """Statistics as the sums of z z'."""
