@@ -271,9 +271,9 @@ class LogJoint(Model):
             if self.starter is not None:
                 own = jax.device_get(_try_init(self, jax.random.key(0), self.seed_rows(data)))
                 params = jax.device_get(self.hold(params, read_params(self, own, "init")))
-            jax.eval_shape(model.log_prior, params) if self.prior else None
+            jax.eval_shape(lambda params: model.log_prior(params), params)
             if model.closed_form:
-                jax.eval_shape(lambda p: model.m_step(model.natural(p), p), params)
+                jax.eval_shape(lambda *both: model.m_step(*both), model.natural(params), params)
             return model.replace(density=probes.survey(self.density, params, data)), data
 
     def explain(self, params: Params, data: Dataset) -> None:
