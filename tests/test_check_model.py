@@ -6,6 +6,7 @@ import pytest
 
 import jaxem
 from jaxem.families import Poisson
+from jaxem.models.joint import LogJoint
 from jaxem.testing import LAWS, LawError, check_model
 from tests.cases.joint import ROWS, m_step, with_m_step
 
@@ -80,7 +81,7 @@ def test_mistakes_in_a_models_e_step(kind, laws):
 
 def test_no_other_law_is_tried_without_a_start():
     sets = {"rate": jaxem.constraints.Real()}
-    model = jaxem.LogJoint(
+    model = LogJoint(
         lambda p, x, z: jnp.log(p["rate"]), 1, sets, init=lambda key, x: {"rate": -1.0}
     )
     found = broken(model, COUNTS)
