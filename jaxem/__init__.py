@@ -8,8 +8,9 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `jaxem --help` does not wait for JAX.
 # To export a name, add it to `_EXPORTS`, and to the imports below it for type checkers.
 _EXPORTS = {
-    "jaxem": ["constraints", "families", "priors"],
+    "jaxem": ["constraints", "families", "priors", "testing"],
     "jaxem.algorithms": ["EM", "Accelerated", "Algorithm", "GradientEM"],
+    "jaxem.algorithms.variants": ["AnnealedEM", "HardEM", "StochasticEM"],
     "jaxem.core.model": ["Model"],
     "jaxem.engine.fit": ["fit"],
     "jaxem.engine.loop": ["Status"],
@@ -18,6 +19,7 @@ _EXPORTS = {
     "jaxem.engine.search": ["Search"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
     "jaxem.models.hmm": ["HMM", "HMMParams"],
+    "jaxem.models.joint": ["LogJoint"],
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
     "jaxem.sampling": ["GibbsFit", "gibbs"],
     "jaxem.storage": ["load"],
@@ -27,10 +29,14 @@ if TYPE_CHECKING:
     from jaxem import constraints as constraints
     from jaxem import families as families
     from jaxem import priors as priors
+    from jaxem import testing as testing
     from jaxem.algorithms import EM as EM
     from jaxem.algorithms import Accelerated as Accelerated
     from jaxem.algorithms import Algorithm as Algorithm
     from jaxem.algorithms import GradientEM as GradientEM
+    from jaxem.algorithms.variants import AnnealedEM as AnnealedEM
+    from jaxem.algorithms.variants import HardEM as HardEM
+    from jaxem.algorithms.variants import StochasticEM as StochasticEM
     from jaxem.core.model import Model as Model
     from jaxem.engine.fit import fit as fit
     from jaxem.engine.loop import Status as Status
@@ -51,6 +57,7 @@ if TYPE_CHECKING:
     from jaxem.models import MixtureParams as MixtureParams
     from jaxem.models.hmm import HMM as HMM
     from jaxem.models.hmm import HMMParams as HMMParams
+    from jaxem.models.joint import LogJoint as LogJoint
     from jaxem.models.topics import LDA as LDA
     from jaxem.models.topics import PLSA as PLSA
     from jaxem.models.topics import LDAParams as LDAParams
