@@ -11,12 +11,14 @@ _EXPORTS = {
     "jaxem": ["constraints", "families", "priors", "testing"],
     "jaxem.algorithms": ["EM", "Accelerated", "Algorithm", "GradientEM"],
     "jaxem.algorithms.variants": ["AnnealedEM", "HardEM", "StochasticEM"],
+    "jaxem.algorithms.online": ["OnlineEM"],
     "jaxem.core.model": ["Model"],
     "jaxem.engine.fit": ["fit"],
     "jaxem.engine.loop": ["Status"],
     "jaxem.engine.pure": ["Run", "e_step", "elbo", "log_likelihood", "m_step", "run"],
     "jaxem.engine.results": ["Fit", "FitWarning", "Restarts"],
     "jaxem.engine.search": ["Search"],
+    "jaxem.engine.stream": ["Stream"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
     "jaxem.models.hmm": ["HMM", "HMMParams"],
     "jaxem.models.joint": ["LogJoint"],
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from jaxem.algorithms.variants import AnnealedEM as AnnealedEM
     from jaxem.algorithms.variants import HardEM as HardEM
     from jaxem.algorithms.variants import StochasticEM as StochasticEM
+    from jaxem.algorithms.online import OnlineEM as OnlineEM
     from jaxem.core.model import Model as Model
     from jaxem.engine.fit import fit as fit
     from jaxem.engine.loop import Status as Status
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     from jaxem.engine.results import FitWarning as FitWarning
     from jaxem.engine.results import Restarts as Restarts
     from jaxem.engine.search import Search as Search
+    from jaxem.engine.stream import Stream as Stream
     from jaxem.models import GaussianMixture as GaussianMixture
     from jaxem.models import KMeans as KMeans
     from jaxem.models import KMeansParams as KMeansParams

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxem.core import constraints
 from jaxem.core.chunks import Cost, Rows, n_rows, pad, round_up, rows_last
 from jaxem.core.data import Dataset
-from jaxem.core.numerics import exact_products
+from jaxem.core.numerics import between, exact_products
 
 Params: TypeAlias = PyTree
 
@@ -69,6 +69,8 @@ class Model(Module):
     """Whether a pass gains from 512-bit vectors, as loops over rows do and short loops do not."""
     accelerates: ClassVar[bool] = True
     """Whether `Accelerated()` suits it, and so is the default."""
+    takes_batches: ClassVar[bool] = False
+    """Whether `OnlineEM` can fit it, which needs the methods under "Minibatches" to be right."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
     takes_tilt: ClassVar[bool] = False
@@ -174,6 +176,40 @@ class Model(Module):
     def amplification(self, params: Params) -> Array | float:
         """By how many times cancellation magnifies the roundoff in a row's log-density."""
         return 1.0
+
+    # Minibatches.
+
+    def online(self) -> "Model":
+        """The bound model as minibatches fit it. A leaf with an entry for each row is empty."""
+        return self
+
+    def with_rows(self, params: Params, posterior: np.ndarray, data: Dataset) -> Params:
+        """Parameters of `online()` with those leaves filled in, given the rows' `posterior`."""
+        return params
+
+    def for_stream(self) -> Self:
+        """The bound model for training rows yet to come, which may break patterns in these."""
+        return self
+
+    def recentre(self, stats: PyTree, source: Self) -> PyTree:
+        """Statistics that another form took, as this one, made by `around`, would have them."""
+        return stats
+
+    def sizes(self, stats: PyTree) -> Float[Array, " k"] | None:
+        """The weight of each component's rows, if every statistic has the component axis first."""
+        return None
+
+    def toward(self, old: Params, new: Params, trust: Array, least: Array) -> Params:
+        """`old`, with each component moved by its share `trust` of the way to `new`.
+
+        Weights, which cannot collapse, move by `least` at least.
+        """
+        return jax.tree.map(lambda a, b: between(a, b, trust.max()), old, new)
+
+    @property
+    def component_rows(self) -> float:
+        """How many rows a component needs for a rough estimate."""
+        return 32 + 8 * (self.count_params() / self.k) ** 0.5
 
     # Units. Parameters may be NumPy or JAX arrays, with any leading axes.
 

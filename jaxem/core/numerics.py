@@ -65,6 +65,11 @@ def safe_divide(a: Array, b: Array, otherwise: Array | float = 0.0) -> Array:
     return jnp.where(zero, otherwise, a / jnp.where(zero, 1, b))
 
 
+def between(old: Array, new: Array, share: Array) -> Array:
+    """The point `share` of the way to `new`. `share` is one number, or one for each first index."""
+    return old + (share * (new - old).T).T
+
+
 def log_sum_exp(logits: Array) -> Array:
     """Sum out the first axis. The gradient is normalised by division, so it always sums to 1."""
     peak = jax.lax.stop_gradient(logits.max(axis=0))

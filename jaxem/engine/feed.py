@@ -3,12 +3,12 @@
 import copy
 import mmap
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
-from jaxem.core.chunks import Block, Rows, chunk, n_rows, round_up
+from jaxem.core.chunks import Block, Cost, Rows, chunk, n_rows, round_up
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model
 from jaxem.core.numerics import Precision, tree_take
@@ -43,6 +43,11 @@ class Feed:
     pass is short, one worker holds all the rows, and the others are free for other restarts.
     """
 
+    keeps: ClassVar[bool] = True
+    """Whether every pass has the same rows."""
+    in_step: ClassVar[bool] = False
+    """Whether the restarts of a batch must begin together."""
+
     def __init__(
         self,
         model: Model,
@@ -56,10 +61,11 @@ class Feed:
         self.model, self.data, self.machine = model, data, machine
         self.lanes, self.anchored, self.itemsize = lanes, anchored, 4
         """The pass that the chunks are sized for."""
+        self._costs: dict[Any, Cost] = {}
         sample = data.sample(model.seed_size)
         probe, scale = [rows for _, rows in groups(model, sample)], len(data) / n_rows(sample)
         seconds = scale * sum(
-            machine.seconds(model.cost(rows.x, anchored), lanes) * n_rows(rows) for rows in probe
+            machine.seconds(self._cost(rows.x), lanes) * n_rows(rows) for rows in probe
         )
         size = scale * sum(leaf.nbytes for leaf in jax.tree.leaves(probe))
         room = machine.room(data.on_disk)
@@ -86,8 +92,16 @@ class Feed:
             # Whole chunks need no padded copy.
             self.slice_rows = round_up(self.slice_rows + 1) // 2
             self.spare = []
-        else:
+        elif self.keeps:
             self.shares = self._load()
+
+    def _cost(self, x: Any) -> Cost:
+        """`model.cost`, which may trace, once for each kind of group."""
+        leaves, structure = jax.tree.flatten(x)
+        kind = self.anchored, structure, *(leaf.shape[1:] for leaf in leaves)
+        if kind not in self._costs:
+            self._costs[kind] = self.model.cost(x, self.anchored)
+        return self._costs[kind]
 
     def _load(self) -> list[list[Block]]:
         shares: list[list[Block]] = [[] for _ in self.homes]
@@ -110,7 +124,7 @@ class Feed:
                 self.shares = self._load()
 
     def _layout(self, x: Any, n: int) -> tuple[int, int]:
-        return self.machine.layout(self.model.cost(x, self.anchored), self.lanes, n, self.itemsize)
+        return self.machine.layout(self._cost(x), self.lanes, n, self.itemsize)
 
     @property
     def in_one_block(self) -> bool:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxem.algorithms import Algorithm
+from jaxem.algorithms.online import OnlineEM
 from jaxem.core import checks
 from jaxem.core.data import Dataset, annotate
 from jaxem.core.model import Model
@@ -18,6 +19,7 @@ from jaxem.engine import hosts, identity, loop, plan, rounds
 from jaxem.engine.checkpoint import Checkpoint
 from jaxem.engine.field import Field
 from jaxem.engine.monitor import Monitor
+from jaxem.engine.online import Batching
 from jaxem.engine.results import Fit, FitWarning, Restarts
 from jaxem.engine.runner import Runner
 from jaxem.engine.search import Search
@@ -81,7 +83,7 @@ def fit(
     x: Any,
     *,
     restarts: int | Search | None = None,
-    algorithm: Algorithm | None = None,
+    algorithm: Algorithm | OnlineEM | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
     init: Any = None,
@@ -102,8 +104,8 @@ def fit(
             A memmap, an HDF5 or Zarr array or a re-iterable source of batches is read as needed.
         restarts: how many independent starts to run to the end, all kept in `fit.restarts`. The
             default is `Search()`, which races and refines starts to reach the best optimum soonest.
-        algorithm: such as `EM()`, `GradientEM()` or `Accelerated()`. The default is the fastest
-            safe one.
+        algorithm: such as `EM()`, `GradientEM()`, `Accelerated()` or `OnlineEM()`. The default is
+            the fastest safe one.
         tol: the most nats that may be left to gain, in total, as estimated from the rate of
             convergence. The default is 1e-5, or 1e-8 a row if that is more. With 0, exactly
             `max_iter` steps are taken.
@@ -138,8 +140,10 @@ def fit(
 
     bound, data = hosts.bind(model, read) if shared else model.bind(read())
     bound, held = hold_fixed(bound, fixed)
+    starts, batching = Starts.read(bound, init, seed), None
+    if isinstance(algorithm, OnlineEM):  # The default algorithm finishes what minibatches leave.
+        batching, algorithm = Batching.of(algorithm, starts, devices, tol is None), None
     algorithm = loop.choose_algorithm(bound, algorithm, bound.blank())
-    starts = Starts.read(bound, init, seed)
     bound, algorithm = starts.model, algorithm.seeded(starts.words)
     restarts = _check_restarts(restarts, starts)
     machine = plan.machine_for(hardware.local(devices)[0])
@@ -152,7 +156,8 @@ def fit(
 
     def open_field(rows: Dataset, count: int) -> Field:
         if rows is data:
-            runner = Runner(bound, data, algorithm, count, dtype, devices, saved)
+            new_runner = batching.runner if batching else Runner
+            runner = new_runner(bound, data, algorithm, count, dtype, devices, saved)
             return Field(runner, tol, max_iter, monitor)
         runner = Runner(bound, rows, algorithm, count, dtype, hardware.local(devices))
         rough = max(tol, SAMPLE_TOL * rows.row_weight)
@@ -160,6 +165,8 @@ def fit(
 
     with double_precision(), contextlib.closing(monitor):
         settings = repr((restarts, tol, max_iter, dtype))
+        if batching and checkpoint is not None:
+            settings += batching.digest(bound, data)
         saved = _open_checkpoint(checkpoint, starts, given, algorithm, settings, shared)
         if isinstance(restarts, Search):
             field, searched = restarts.run(open_field, starts, data, machine, shared)

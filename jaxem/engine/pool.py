@@ -73,7 +73,8 @@ class Pool(NamedTuple):
     ) -> tuple["Pool", Steps]:
         """Fill the free lanes and take some steps. This spends the pool and updates `outcomes`."""
         restarts, begun, occupant, state, wasted = self
-        free = np.flatnonzero(occupant < 0)[: len(restarts) - begun]
+        held_up = stepper.feed.in_step and (occupant >= 0).any()
+        free = np.flatnonzero(occupant < 0)[: 0 if held_up else len(restarts) - begun]
         occupant[free], begun = restarts[begun : begun + len(free)], begun + len(free)
         assign(state.outcome, free, tree_take(outcomes, occupant[free]))
         state.outcome.status[free], state.fresh[free] = Status.RUNNING.code, True

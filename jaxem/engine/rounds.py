@@ -19,7 +19,7 @@ SURVIVORS = 1 / 4
 
 def _draw(field: Field, starts: Starts, numbers: np.ndarray) -> Params:
     runner = field.runner
-    return starts.draw(runner.data.whole, numbers, runner.machine.workers, runner.feed.homes[0])
+    return starts.draw(runner.seed_data, numbers, runner.machine.workers, runner.feed.homes[0])
 
 
 def enter_starts(field: Field, starts: Starts, count: int) -> np.ndarray:

@@ -58,6 +58,8 @@ def _silent(*_: Any) -> None:
 class Runner:
     """A bound model with its data on the device, planned for about `restarts` restarts."""
 
+    stepper_type: type[Stepper] = Stepper
+
     def __init__(
         self,
         model: Model,
@@ -88,6 +90,15 @@ class Runner:
         workers = max(self.machine.workers, len(self.devices))
         apart = lanes == 1 and restarts >= workers and self._param_bytes > HEAVY_PARAM_BYTES
         self.feed = Feed(model, data, self.machine, self.devices, lanes, first.anchored, apart)
+
+    @property
+    def seed_data(self) -> Dataset:
+        """The rows that starts are drawn from."""
+        return self.data.whole
+
+    def method(self, tol: float) -> tuple[str, float]:
+        """The name of the algorithm, and the tolerance that it keeps when it is asked for `tol`."""
+        return self.algorithm.name, tol
 
     def cost(self, anchored: bool) -> Cost:
         """What the average row costs."""
@@ -139,7 +150,7 @@ class Runner:
 
         def work(number: int) -> None:
             feed, pool = self.feed.on(teams[number % len(teams)]), pools[number]
-            stepper = Stepper(self.model, self.algorithm, feed, precision, limits)
+            stepper = self.stepper_type(self.model, self.algorithm, feed, precision, limits)
             while not (pool.finished or interrupted.is_set()):
                 pool, steps = pool.segment(stepper, outcomes, seconds)
                 report(steps, outcomes)

@@ -46,6 +46,7 @@ class Facts(NamedTuple):
     @classmethod
     def of(cls, runner: Runner, data: Dataset, tol: float) -> Self:
         """The facts of a run."""
+        algorithm, tol = runner.method(tol)
         return cls(
             data.total_rows,
             data.total_weight,
@@ -54,7 +55,7 @@ class Facts(NamedTuple):
             data.width,
             data.columns,
             runner.model.data_notes(data.whole),
-            runner.algorithm.name,
+            algorithm,
             devices.describe(tuple(runner.used)),
             tol,
         )

@@ -140,6 +140,9 @@ class Discrete(Family):
             self.prior.check(*bound.blank(k)[0].shape[1:])
         return bound.replace(complete=complete), data
 
+    def for_stream(self) -> Self:
+        return self.replace(complete=False)
+
     def for_scoring(self, params: Params) -> tuple[Self, Params]:
         return self.replace(complete=False), params
 

@@ -106,6 +106,13 @@ class Family(Module):
     def around(self, params: Params, dtype: str) -> Self:
         return self
 
+    def recentre(self, stats: Float[Array, "k f"], source: Self) -> Float[Array, "k f"]:
+        """Override this if `around` changes the statistics."""
+        return stats
+
+    def for_stream(self) -> Self:
+        return self
+
     def amplification(self, params: Params, active: Array) -> Array | float:
         return 1.0
 

@@ -134,6 +134,13 @@ class Product(Family):
     def around(self, params: Parts, dtype: str) -> Self:
         return self.replace(families=self._each("around", params, shared=(dtype,)))
 
+    def recentre(self, stats: Array, source: Self) -> Array:
+        moved = self._each("recentre", source._shares(stats), source.families)
+        return jnp.hstack([stats[:, :1], *moved.values()])
+
+    def for_stream(self) -> Self:
+        return self.replace(families=self._each("for_stream"))
+
     def amplification(self, params: Parts, active: Array) -> Array | float:
         return sum(self._each("amplification", params, shared=(active,)).values())
 

@@ -203,6 +203,12 @@ class StudentT(Family):
     def around(self, params: StudentTParams, dtype: str) -> Self:
         return self.replace(normal=self.normal.around(params.normal, dtype))
 
+    def recentre(self, stats: Array, source: Self) -> Array:
+        return jnp.hstack([stats[:, :2], self.normal.recentre(stats[:, 2:], source.normal)])
+
+    def for_stream(self) -> Self:
+        return self.replace(normal=self.normal.for_stream())
+
     def encode(self, x: Any) -> Any:
         return self.normal.encode(x)
 

@@ -12,7 +12,7 @@ from jaxem.core import constraints, tables
 from jaxem.core.chunks import Cost, Rows
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params, Review
-from jaxem.core.numerics import safe_log
+from jaxem.core.numerics import between, safe_log
 from jaxem.core.products import weighted_sums
 from jaxem.core.samples import table_sample
 from jaxem.core.tilts import allowed, sum_out
@@ -39,6 +39,7 @@ class Mixture(ComponentModel):
     """
 
     strategies: ClassVar[tuple[str, ...]] = seeding.STRATEGIES
+    takes_batches: ClassVar[bool] = True
     takes_labels: ClassVar[bool] = True
     takes_tilt: ClassVar[bool] = True
 
@@ -118,6 +119,25 @@ class Mixture(ComponentModel):
         points, active = self.family.embed(rows.x), self.active(self.fixed)
         logits = allowed(moves.rough_density(self.family, self.natural(parent), rows.x), rows)
         return self._from_shares(rows, moves.relocate(key, points, rows, logits, active), active)
+
+    def for_stream(self) -> Self:
+        return self.replace(family=self.family.for_stream())
+
+    def recentre(self, stats: Array, source: Self) -> Array:
+        return self.family.recentre(stats, source.family)
+
+    def sizes(self, stats: Array) -> Float[Array, " k"]:
+        return stats[:, 0]
+
+    def toward(
+        self, old: MixtureParams, new: MixtureParams, trust: Array, least: Array
+    ) -> MixtureParams:
+        def move(a: Array, b: Array, wider: np.ndarray) -> Array:
+            return between(a, b, trust.max() if a.shape == wider.shape else trust)
+
+        weights = between(old.weights, new.weights, jnp.maximum(trust, least))
+        moved = jax.tree.map(move, old.components, new.components, self.family.blank(self.k + 1))
+        return self.hold(MixtureParams(weights / weights.sum(), moved))
 
     def read(self, data: Any) -> Dataset:
         return self.family.read(data)

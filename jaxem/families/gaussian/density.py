@@ -166,6 +166,15 @@ class GaussianDensity(Family):
     def around(self, params: GaussianParams, dtype: str) -> Self:
         return self.replace(anchor=jax.lax.stop_gradient(params.means), stats_dtype=dtype)
 
+    def recentre(self, stats: Array, source: Self) -> Array:
+        assert self.anchor is not None
+        layout, shift = self.form.layout, -source._offsets(self.anchor)
+        counts, sums, squares = layout.moments(stats, source.anchor is not None)
+        moved = sums + counts[:, None] * shift
+        squares += layout.outer(shift, sums) + layout.outer(moved, shift)
+        # Statistics lie where eta does, less the factors that `pack` puts in.
+        return layout.pack(counts, layout.rank * moved, -2 * squares, anchored=True)
+
     def amplification(self, params: GaussianParams, active: Array) -> Array:
         layout = self.form.layout
         spread, precision, _ = self.precision(params)

@@ -155,6 +155,10 @@ class Gaussian(GaussianDensity):
         matrices = spread if form.correlated else spread[..., None] * np.eye(shape[1])
         return np.asarray(params.means), matrices
 
+    def for_stream(self) -> Self:
+        assert self.frame is not None
+        return self.replace(frame=self.frame.opened())
+
     def for_scoring(self, params: GaussianParams) -> tuple[Self, GaussianParams]:
         assert self.frame is not None
         frame, params = self.frame.unsheared(params)

@@ -124,6 +124,14 @@ class Frame(Module):
         frame = self.replace(shear=None, unshear=None, log_unit=np.log(self.units.scale))
         return frame, _transform(params, self.unshear)
 
+    def opened(self) -> Self:
+        """The frame for rows in which no column need stay constant or dependent."""
+        log_unit, none = np.log(self.units.scale), np.zeros_like(self.constant)
+        floor = self.floor * np.exp(2 * (self.log_unit - log_unit))
+        return self.replace(
+            shear=None, unshear=None, log_unit=log_unit, floor=floor, constant=none, dependent=none
+        )
+
     def encode(self, x: Float[Array, "d n"]) -> Float[Array, "d n"]:
         """A chunk in working units. Missing cells stay NaN."""
         z = self.units.encode(x)

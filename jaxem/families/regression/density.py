@@ -171,6 +171,24 @@ class RegressionDensity(Family):
         anchor = self._design(params).centred(params.coefficients)
         return self.replace(anchor=jax.lax.stop_gradient(anchor), stats_dtype=dtype)
 
+    def recentre(self, stats: Array, source: Self) -> Array:
+        assert self.anchor is not None
+        squares = DENSE.square(stats[:, 1:], source.anchor is not None)
+        shift = -source._offsets(self.anchor)
+        # The new residual is the old one plus `shift` times the terms.
+        move = DENSE.from_diagonal(jnp.ones(squares.shape[:2])).at[:, -1, :-1].set(shift)
+        return jnp.hstack([stats[:, :1], (move @ squares @ move.mT).reshape(len(stats), -1)])
+
+    def for_stream(self) -> Self:
+        assert self.design is not None
+        if not (live := self.design.live[1:]).all():
+            raise ValueError(
+                f"In the first rows, column {live.argmin()} of x is constant or a linear function "
+                "of earlier ones, so its coefficient would never be learned; begin with a batch "
+                "in which it is not, or drop it."
+            )
+        return self
+
     def amplification(self, params: RegressionParams, active: Array) -> Array:
         design = self._design(params)
         ratios = 1 + design.centred(params.coefficients) ** 2 @ design.extent / params.variances

@@ -73,6 +73,7 @@ class LogJoint(Model):
     """Zeros like the totals of `statistics`, once the shapes in a row are known."""
 
     strategies: ClassVar[tuple[str, ...]] = seeding.STRATEGIES
+    takes_batches: ClassVar[bool] = True
     takes_labels: ClassVar[bool] = True
     takes_tilt: ClassVar[bool] = True
     linear: ClassVar[bool] = False

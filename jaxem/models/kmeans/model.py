@@ -13,7 +13,7 @@ from jaxem.core import checks, constraints, tables, text
 from jaxem.core.chunks import Cost, RowMajor, Rows, n_rows, pad, round_up, rows_last
 from jaxem.core.data import Dataset
 from jaxem.core.model import MIN_SEED_ROWS, Model
-from jaxem.core.numerics import namespace, safe_divide
+from jaxem.core.numerics import between, namespace, safe_divide
 from jaxem.core.samples import importance_sample
 from jaxem.core.units import SAMPLE_ROWS, Units, describe_columns
 from jaxem.families.gaussian.gaps import Gappy, group_rows, zero_filled
@@ -71,6 +71,7 @@ class KMeans(Model):
     strategies: ClassVar[tuple[str, ...]] = starts.STRATEGIES
     default_strategies: ClassVar[int | None] = 1
     accelerates: ClassVar[bool] = False
+    takes_batches: ClassVar[bool] = True
     takes_labels: ClassVar[bool] = True
     no_curvature: ClassVar[str] = (
         "Each row belongs wholly to one centre, so derivatives do not see a row change cluster."
@@ -185,6 +186,21 @@ class KMeans(Model):
 
     def around(self, params: KMeansParams, dtype: str) -> Self:
         return self.replace(anchors=jax.lax.stop_gradient(params.centers))
+
+    def recentre(self, stats: Natural, source: Self) -> Natural:
+        assert self.anchors is not None
+        shift = (0 if source.anchors is None else source.anchors) - self.anchors
+        sums = stats.slope + (stats.offset[:, None] - stats.gaps) * shift
+        squares = stats.curvature + (shift * (stats.slope + sums)).sum(axis=1)
+        return stats._replace(slope=sums, curvature=squares)
+
+    def sizes(self, stats: Natural) -> Float[Array, " k"]:
+        return stats.offset
+
+    def toward(
+        self, old: KMeansParams, new: KMeansParams, trust: Array, least: Array
+    ) -> KMeansParams:
+        return KMeansParams(between(old.centers, new.centers, trust))
 
     def amplification(self, params: KMeansParams) -> Array | float:
         return 1.0 if self.anchors is not None else 1 + (params.centers**2).sum(axis=1).max()

@@ -22,7 +22,11 @@ def _factors(logits: Array) -> tuple[Array, Array]:
 
 
 def fold_in(
-    word_logits: Float[Array, "words k"], doc_logits: Callable[[Array], Array], bags: Bags
+    word_logits: Float[Array, "words k"],
+    doc_logits: Callable[[Array], Array],
+    bags: Bags,
+    tolerance: float = TOLERANCE,
+    max_steps: int = MAX_STEPS,
 ) -> tuple[Float[Array, "n k"], Float[Array, " n"]]:
     """Each document's topic counts, and its tokens' log-partition given those counts.
 
@@ -42,7 +46,7 @@ def fold_in(
             return topic_counts, safe_divide(jnp.abs(topic_counts - last).max(), length), i + 1
 
         topic_counts, *_ = jax.lax.while_loop(
-            lambda state: (state[1] > TOLERANCE) & (state[2] < MAX_STEPS),
+            lambda state: (state[1] > tolerance) & (state[2] < max_steps),
             step,
             (jnp.full(k, length / k), jnp.ones_like(length), jnp.zeros((), int)),
         )

@@ -5,7 +5,7 @@ loop, and coordinate ascent can never lower the bound.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxem.core import checks
+from jaxem.core.data import Dataset
 from jaxem.core.numerics import safe_divide
 from jaxem.models.topics import dirichlet
 from jaxem.models.topics.folding import fold_in
@@ -59,6 +60,8 @@ class LDA(TopicModel):
     """One for each topic; where they are learned, the values to start from."""
     eta: np.ndarray
     learns_alpha: bool = eqx.field(static=True)
+
+    takes_batches: ClassVar[bool] = True
 
     def __init__(self, k: int, *, alpha: Any = None, eta: float | None = None) -> None:
         self.k = checks.whole_number("k", k)
@@ -108,6 +111,23 @@ class LDA(TopicModel):
         alpha: Any = np.full(self.k, np.nan) if self.learns_alpha else None
         return LDAParams(*self._blanks(), alpha)
 
+    def online(self) -> "LDA":
+        from jaxem.models.topics.online import OnlineLDA  # It is a subclass.
+
+        return OnlineLDA.of(self)
+
+    def for_stream(self) -> Self:
+        assert self.shape is not None
+        fixed = self.fixed and self.fixed._replace(doc_topic=self.fixed.doc_topic[:0])
+        return self.replace(shape=(0, self.shape[1]), n_tokens=None, doc_weights=None, fixed=fixed)
+
+    def with_rows(self, params: LDAParams, posterior: np.ndarray, data: Dataset) -> LDAParams:
+        alpha, lengths = self._alpha(params), data.x.matrix.sum(axis=1)
+        doc_topic: Any = np.tile(alpha, (len(lengths), 1))
+        used = slice(None) if data.kept is None else data.kept
+        doc_topic[used] = posterior * (alpha.sum() + lengths[used, None])
+        return params._replace(doc_topic=doc_topic)
+
     def for_scoring(self, params: LDAParams) -> tuple[Self, LDAParams]:
         return self.replace(folding=True, alpha=self._alpha(params)), params
 
@@ -123,7 +143,8 @@ class LDA(TopicModel):
     def headline(self, fit: Any) -> str:
         alpha = fit.alpha
         span = f"{alpha.min():.3g}" + f" to {alpha.max():.3g}" * bool(np.ptp(alpha) > 0)
+        tokens = "" if self.n_tokens is None else f" of {self.n_tokens:,.0f} tokens"
         return (
-            f"lower bound {fit.objective:.3f} on the log-evidence of {self.n_tokens:,.0f} tokens, "
+            f"lower bound {fit.objective:.3f} on the log-evidence{tokens}, "
             f"alpha {span}{' (learned)' * self.learns_alpha}, eta {self.eta:.3g}"
         )

@@ -201,7 +201,8 @@ class TopicModel(Model):
         }
 
     def describe(self, params: Params, names: list[str]) -> str:
-        shares = np.average(_shares(params.doc_topic), axis=0, weights=self.doc_weights)
+        by_doc = params.doc_topic if len(params.doc_topic) else params.topic_word.sum(axis=1)[None]
+        shares = np.average(_shares(by_doc), axis=0, weights=self.doc_weights)
         words = corpus.top_words(params.topic_word, names, SUMMARY_WORDS)
         order = np.argsort(-shares, stable=True)
         lines = [f"{j:5}  {shares[j]:5.1%}  {' '.join(words[j])}" for j in order[:SUMMARY_TOPICS]]
