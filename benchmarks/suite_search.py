@@ -150,7 +150,11 @@ def _records(only: str) -> Iterator[dict[str, Any]]:
                 gaps.append(jaxem.fit(model, x, seed=seed).log_likelihood - record["value"])
                 seconds.append(time.perf_counter() - start)
             reached = sum(abs(gap) <= 0.01 for gap in gaps)
-            yield {"case": case, "jaxem s": float(np.median(seconds)), "seeds that reach it": reached}
+            yield {
+                "case": case,
+                "jaxem s": float(np.median(seconds)),
+                "seeds that reach it": reached,
+            }
 
 
 def run(small: bool, only: str) -> Iterator[dict[str, Any]]:

@@ -68,11 +68,17 @@ class Field:
         """The difference of scores within which two runs have reached the same value."""
         return SAME_SCORE * self.nat
 
-    def leaders(self, among: np.ndarray, count: int) -> np.ndarray:
-        """The best `count` of some runs, best first, with one run for each value."""
+    def leaders(self, among: np.ndarray, count: int, apart: float = 0.0) -> np.ndarray:
+        """The best `count` of some runs, best first, with different scores at least `apart`."""
         order = among[np.argsort(-self.scores[among], stable=True)]
         order = order[np.isfinite(self.scores[order])]
-        return order[-np.diff(self.scores[order], prepend=np.inf) > self.same][:count]
+        chosen, apart = order[:1].tolist(), max(apart, self.same)
+        while 0 < len(chosen) < count:
+            order = order[self.scores[order] < self.scores[chosen[-1]] - apart]
+            if len(order) == 0:
+                break
+            chosen.append(order[0])
+        return np.array(chosen, int)
 
     def support(self, run: int) -> frozenset[int]:
         """The independent starts that led to the value of one run."""

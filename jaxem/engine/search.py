@@ -25,16 +25,21 @@ from jaxem.engine.runner import pass_seconds
 from jaxem.engine.starts import Starts
 from jaxem.engine.summary import Searched
 
-# The runs in a round. Fewer, down to the least, where a round would take over `ROUND_SECONDS`.
-MAX_ROUND, MIN_ROUND, ROUND_SECONDS = 64, 2, 1.0
+# The runs in a round. Fewer, where it would take longer than both this time and this many passes
+# over all rows.
+MAX_ROUND, MIN_ROUND, ROUND_SECONDS, ROUND_PASSES = 64, 4, 0.25, 16
 # The runs of a round that are taken to their end, and the optima that moves start from.
 WINNERS, LEADERS = 2, 16
 # This many rounds without a better optimum end a search, or fewer that take this long.
 PATIENCE, PATIENCE_SECONDS = 3, 0.25
-# Where this share of the starts has reached the best value, one such round is enough.
-EASY = 3 / 4
+# One is enough where this share of the starts led to the best value; these, where only one did.
+EASY, LONE_PATIENCE = 3 / 4, 10
+# An optimum counts as better when it gains this many nats a row.
+WORTHWHILE = 1e-4
+# Making a start or a move costs about this many passes.
+START_PASSES = 16
 # A search that keeps gaining ends after this much work, or this many times its first round's.
-MAX_SECONDS, MAX_ROUNDS_OF_WORK = 6.0, 4
+MAX_SECONDS, MAX_ROUNDS_OF_WORK = 3.0, 4
 # A sample has this many rows, or more for many components or parameters, up to a limit for each.
 SAMPLE_ROWS, SAMPLE_ROWS_PER_COMPONENT, SAMPLE_ROWS_PER_PARAMETER = 8192, (64, 1024), 2
 # A sample earns its compile when the data are this many times as large.
@@ -44,6 +49,12 @@ FINALISTS, FINAL_STEPS = 4, 8
 
 OpenField = Callable[[Dataset, int], Field]
 """A field on the data or a sample of them, planned for so many runs at a time."""
+
+
+def _worthwhile(field: Field) -> float:
+    """The least gain in score that is worth another round, or another finalist."""
+    data = field.runner.data
+    return max(field.same, WORTHWHILE * field.nat * data.total_weight / data.row_weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +73,11 @@ class Search:
     def __post_init__(self) -> None:
         checks.real_number("effort", self.effort, above=True)
 
-    def width(self, model: Model, data: Dataset, machine: Machine) -> int:
-        """How many starts to try."""
+    def width(self, model: Model, data: Dataset, machine: Machine, share: float = 1.0) -> int:
+        """How many starts to try on `data`, which are this `share` of all rows."""
         if (usual := model.default_restarts(data)) is None:
-            affordable = ROUND_SECONDS / (
-                2 * rounds.FIRST_STEPS * pass_seconds(model, data, machine)
-            )
+            passes = max(ROUND_SECONDS / pass_seconds(model, data, machine), ROUND_PASSES / share)
+            affordable = passes / (START_PASSES + rounds.FIRST_STEPS)
             usual = round_up(np.clip(affordable, MIN_ROUND, MAX_ROUND) + 1) // 2
         return math.ceil(usual * self.effort)
 
@@ -76,7 +86,8 @@ class Search:
     ) -> tuple[Field, Searched]:
         """The runs on all of `data`, and what was tried. `shared` is for a fit across hosts."""
         rows = self._sample(starts.model, data) or data
-        count = max(self.width(starts.model, rows, machine), starts.n_given)
+        share = rows.total_rows / data.total_rows
+        count = max(self.width(starts.model, rows, machine, share), starts.n_given)
         field = open_field(rows, count)
         rounds.race(field, rounds.enter_starts(field, starts, count), self._scaled(WINNERS))
         if starts.model.default_restarts(rows) is None:
@@ -106,18 +117,21 @@ class Search:
         """Rounds of moves, for as long as they keep finding better optima."""
         runner = field.runner
         price = pass_seconds(runner.model, runner.data, runner.machine) / self.effort
-        limit = max(MAX_SECONDS, MAX_ROUNDS_OF_WORK * field.outcomes.n_passes.sum() * price)
+
+        def spent() -> float:
+            return (field.outcomes.n_passes.sum() + START_PASSES * len(field)) * price
+
+        limit = max(MAX_SECONDS, MAX_ROUNDS_OF_WORK * spent())
         best, done, done_then, work_then = -np.inf, 0, 0, 0.0
-        while (work := field.outcomes.n_passes.sum() * price) < limit:
+        while (work := spent()) < limit:
             leaders = field.leaders(field.having(Status.CONVERGED), LEADERS)
             if len(leaders) == 0 or field.scores[leaders[0]] < field.scores.max() - field.same:
                 return  # The best run has met `max_iter` or failed, which moves would only hide.
-            if field.scores[leaders[0]] > best + field.same:
+            if field.scores[leaders[0]] > best + _worthwhile(field) / self.effort:
                 best, done_then, work_then = field.scores[leaders[0]], done, work
-            idle, easy = done - done_then, len(field.support(leaders[0])) >= EASY * count
-            tired = (
-                idle >= self._scaled(1 if easy else PATIENCE) or work - work_then > PATIENCE_SECONDS
-            )
+            idle, hits = done - done_then, len(field.support(leaders[0]))
+            patience = 1 if hits >= EASY * count else PATIENCE if hits > 1 else LONE_PATIENCE
+            tired = idle >= self._scaled(patience) or work - work_then > PATIENCE_SECONDS
             # The longer gains took to come, the longer the wait for another.
             if tired and idle > done_then // 2:
                 return
@@ -126,7 +140,7 @@ class Search:
 
     def _finalists(self, field: Field) -> tuple:
         """The parameters, names and roots of the leaders that sampling error cannot tell apart."""
-        leaders = field.leaders(np.arange(len(field)), self._scaled(FINALISTS))
+        leaders = field.leaders(np.arange(len(field)), self._scaled(FINALISTS), _worthwhile(field))
         error = field.nat * math.sqrt(len(field.runner.data))
         leaders = leaders[field.scores[leaders] >= field.scores.max() - error]
         leaders = leaders if len(leaders) else np.zeros(1, int)

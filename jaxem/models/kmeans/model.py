@@ -21,8 +21,7 @@ from jaxem.models.kmeans import empty, kernels, moves, starts
 
 SUMMARY_COLUMNS = 6
 MIN_SEED_SIZE = 4096
-# Moves are made on this many times as many rows as starts are.
-MOVE_SAMPLE = 2
+MOVE_ROWS_PER_CLUSTER = 32
 
 
 class KMeansParams(NamedTuple):
@@ -176,7 +175,7 @@ class KMeans(Model):
         self, rng: np.random.Generator, data: Dataset, leaders: KMeansParams, count: int
     ) -> tuple[KMeansParams, np.ndarray]:
         assert self.units is not None
-        rows = self.subsample(data, MOVE_SAMPLE * self.seed_size)
+        rows = self.subsample(data, max(self.seed_size, MOVE_ROWS_PER_CLUSTER * self.k))
         points = np.nan_to_num(self.units.to_working(rows.x))
         held = None if self.fixed is None else ~np.isnan(self.fixed.centers).all(axis=1)
         centers, parents = moves.breed(rng, points, rows.weights, leaders.centers, held, count)
