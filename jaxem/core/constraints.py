@@ -172,7 +172,8 @@ class PositiveDefinite(Constraint):
         floor, basis, _ = self._parts(free)
         i, j = np.tril_indices(self.shape[-1])
         entries = jnp.where(i == j, jnp.exp(jnp.where(i == j, free, 0)), free)
-        lower = basis @ jnp.zeros(self.shape, free.dtype).at[..., i, j].set(entries)
+        none = jnp.zeros(self.shape, free.dtype)
+        lower = basis @ none.at[..., i, j].set(entries, unique_indices=True)
         return floor + lower @ lower.mT
 
     def unconstrain(self, value: Array) -> Array:

@@ -115,7 +115,8 @@ def _open(
     return state, jax.vmap(lambda s: _query(model, algorithm, s, precision))(state)
 
 
-@functools.partial(jax.jit, static_argnames=["with_stats", "tilted"])
+# `eta` is kept so that the sums are made on its device, even for a worker that has no rows.
+@functools.partial(jax.jit, static_argnames=["with_stats", "tilted"], keep_unused=True)
 def _no_sums(eta: Any, with_stats: bool, tilted: bool) -> bounds.Sums:
     return jax.vmap(lambda eta: bounds.no_sums(eta, with_stats, tilted))(eta)
 
