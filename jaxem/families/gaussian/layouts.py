@@ -205,8 +205,13 @@ class Dense(Layout):
 
     def form(self, eta: Array, anchored: bool) -> Float[Array, "k m m"]:
         """Eta as Q."""
-        form = self.square(eta, anchored)
-        return form if anchored else form * (1 + jnp.eye(form.shape[1], dtype=eta.dtype)) / 2
+        if anchored:
+            return self.square(eta, anchored)
+        # The gradient of `square` would be a scatter with repeats, which race on a GPU.
+        i, j, position = _packing(math.isqrt(2 * eta.shape[1]))
+        none = jnp.zeros((len(eta), *position.shape), eta.dtype)
+        half = none.at[:, i, j].set(eta / 2, unique_indices=True)
+        return half + half.mT
 
     def moments(self, stats: Array, anchored: bool) -> tuple[Array, Vectors, Spread]:
         square = self.square(stats, anchored)
