@@ -24,7 +24,8 @@ def _hashes(rows: Rows) -> np.ndarray:
 
 def merge_repeats(data: Dataset) -> Dataset:
     """Each distinct row of a table once, with the weight of all its copies, if that saves much."""
-    if data.small or data.on_disk or not isinstance(data.x, np.ndarray):
+    # With weights under 1, the number of rows is also the number of observations.
+    if data.small or data.on_disk or data.row_weight < 1 or not isinstance(data.x, np.ndarray):
         return data
     some = _hashes(data.take(slice(None, None, -(-len(data) // SAMPLE_ROWS))))
     if len(np.unique(some)) > (1 - SAMPLE_REPEATS) * len(some):

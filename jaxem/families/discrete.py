@@ -81,6 +81,7 @@ class Discrete(Family):
     complete: bool = eqx.field(static=True, default=False, kw_only=True, repr=False)
     """Whether no cell is missing, which spares some work. Only `bind` can know."""
 
+    repeats: ClassVar[bool] = True
     conjugate: ClassVar[type]
     """The kind of prior."""
     rule: ClassVar[str] = "counts are whole numbers from 0, with NaN for a missing cell"

@@ -154,6 +154,10 @@ class Product(Family):
         return self._each("to_working_units", params)
 
     @property
+    def repeats(self) -> bool:  # type: ignore[override]
+        return all(family.repeats for family in self.families.values())
+
+    @property
     def expects_text(self) -> bool:
         return any(family.expects_text for family in self.families.values())
 

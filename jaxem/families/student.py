@@ -241,6 +241,9 @@ class StudentT(Family):
         review = self.normal.review(params.normal, sizes, fixed and fixed.normal, data)
         return review and review._replace(widened=params._replace(scales=review.widened[1]))
 
+    def ellipses(self, params: StudentTParams) -> tuple[np.ndarray, np.ndarray]:
+        return self.normal.ellipses(params.normal)
+
     def data_notes(self, data: Dataset) -> list[str]:
         return self.normal.data_notes(data)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxem.core import text
+from jaxem.core import checks, text
 from jaxem.core.chunks import Cost
 from jaxem.core.data import Dataset
 from jaxem.core.model import Review
@@ -43,8 +43,7 @@ class Regression(RegressionDensity):
 
     def __check_init__(self) -> None:
         for name in ("intercept", "tied"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            checks.flag(name, getattr(self, name))
         if not isinstance(self.prior, NormalInverseGamma | None):
             raise ValueError(f"A Regression takes a NormalInverseGamma prior, not {self.prior!r}.")
 
