@@ -23,6 +23,8 @@ from jaxem.families.gaussian.gaps import Gappy
 # Near 0 any single row makes the likelihood unbounded, and for light tails it rises for ever.
 MIN_DOF, MAX_DOF = 0.5, 200.0
 START_DOF = 10.0
+# In a start, a row counts half at this many typical deviations from the centre of the data.
+START_REACH = 5.0
 # Each step of `_best_dof` divides the error by at least 5, from 1.5%.
 DOF_STEPS = 12
 
@@ -150,7 +152,10 @@ class StudentT(Family):
 
     def start(self, x: Array, shares: Float[Array, "k n"]) -> StudentTParams:
         dof = jnp.full(len(shares), self.dof or START_DOF, float)
-        return StudentTParams(*self.normal.start(x, shares), dof)
+        # One outlier would otherwise set the scale of its component, and through pooling of all.
+        calm = shares / (1 + (self.embed(x) ** 2).mean(axis=0) / START_REACH**2)
+        calm *= safe_divide(shares.sum(axis=1), calm.sum(axis=1))[:, None]
+        return StudentTParams(*self.normal.start(x, calm), dof)
 
     def amplification(self, params: StudentTParams, active: Array) -> Array:
         gamma_terms = (params.dof * jnp.log1p(params.dof)).max()

@@ -55,7 +55,8 @@ class Anchor(NamedTuple):
 class Eta(NamedTuple):
     """The coefficients of the statistics, which come back in the same places."""
 
-    count: Float[Array, " d"]
+    seen: Float[Array, " d"]
+    """Of 1, in the rows that have the column."""
     square: Float[Array, " d"]
     """Of r^2."""
     cross: Float[Array, "d 1+k"]
@@ -127,13 +128,13 @@ class FactorDensity(Model):
 
     def _split(self, eta: Eta, x: Array | Gappy) -> tuple[Array, Array, Array]:
         """Cells less the anchor's mean, 1 where they are seen, and the anchor's loadings on w."""
-        line, basis = self._anchor(len(eta.count))
+        line, basis = self._anchor(len(eta.seen))
         if isinstance(x, Gappy):
             assert not self.complete, "this model was bound to rows without gaps"
             y, seen = zero_filled(x.values - line[:, :1]), ~jnp.isnan(x.values)
         else:
             y, seen = x - line[:, :1], jnp.ones((len(x), 1))
-        y, seen, slopes = (a.astype(eta.count.dtype) for a in (y, seen, line @ basis[:, 1:]))
+        y, seen, slopes = (a.astype(eta.seen.dtype) for a in (y, seen, line @ basis[:, 1:]))
         return y, seen, slopes
 
     def _peak(
@@ -162,7 +163,7 @@ class FactorDensity(Model):
         w, log_det, form = self._peak(eta, y, seen, slopes)
         r = (y - slopes @ w[1:]) * seen
         linear = eta.cross.T @ r + integral.times(form, w) / 2
-        peak = eta.count @ seen + eta.square @ (r * r) + (w * linear).sum(axis=0)
+        peak = eta.seen @ seen + eta.square @ (r * r) + (w * linear).sum(axis=0)
         volume = jnp.log(linalg.diagonal(self._anchor(len(y)).basis)).sum().astype(w.dtype)
         return peak + volume - log_det / 2
 
@@ -183,13 +184,13 @@ class FactorDensity(Model):
 
     def m_step(self, stats: Eta, params: FactorParams) -> FactorParams:
         """Each column's regression on [1, z], as a change to the anchor's line."""
-        line, basis = self._anchor(len(stats.count))
+        line, basis = self._anchor(len(stats.seen))
         gram = basis @ (stats.rows[None] if stats.cells is None else stats.cells) @ basis.T
         cross, free = stats.cross @ basis.T, jnp.ones((1, 1 + self.k), bool)
         if self.fixed is not None:
             free = jnp.isnan(self.fixed.line)
         if stats.cells is not None:
-            free &= stats.count[:, None] > 0
+            free &= stats.seen[:, None] > 0
 
         def apply(matrices: Array, vectors: Array) -> Array:
             return integral.times(jnp.moveaxis(matrices, 0, -1), vectors.T).T
@@ -198,7 +199,7 @@ class FactorDensity(Model):
         system = jnp.where(free[:, :, None] & free[:, None], gram, jnp.eye(1 + self.k))
         change += apply(linalg.invert(system)[0], free * (cross - apply(gram, change)))
         squares = stats.square + (change * (apply(gram, change) - 2 * cross)).sum(axis=1)
-        noise = safe_divide(self._pool(squares), self._pool(stats.count), params.noise)
+        noise = safe_divide(self._pool(squares), self._pool(stats.seen), params.noise)
         line += change
         return FactorParams(line[:, 0], line[:, 1:], jnp.maximum(noise, self.floor(noise.dtype)))
 
@@ -208,7 +209,7 @@ class FactorDensity(Model):
         So each noise's step is scaled up to the observed information. The factors' own mean and
         covariance are estimated and folded into the line, as in Liu, Rubin and Wu's PX-EM.
         """
-        basis, shares = self._anchor(len(stats.count)).basis, _noise_shares(params)
+        basis, shares = self._anchor(len(stats.seen)).basis, _noise_shares(params)
         moments = basis @ stats.rows @ basis.T / stats.rows[0, 0]
         line = plain.line @ linalg.cholesky(moments)[0]
         if self.fixed is not None:
@@ -231,7 +232,7 @@ class FactorDensity(Model):
 
     def posterior(self, eta: Eta, rows: Rows) -> Float[Array, "k n"]:
         w = self._peak(eta, *self._split(eta, rows.x))[0]
-        return self._anchor(len(eta.count)).basis[1:] @ w
+        return self._anchor(len(eta.seen)).basis[1:] @ w
 
     def predict(self, eta: Eta, rows: Rows) -> Array:
         return self.posterior(eta, rows)
@@ -240,7 +241,7 @@ class FactorDensity(Model):
         assert self.cells.frame is not None
         y, seen, slopes = self._split(eta, rows.x)
         (line, basis), noise = self._anchor(len(y)), -0.5 / eta.square[:, None]
-        line, push, errors = line @ basis + eta.cross * noise, 0.0, 0.0
+        line, push, errors = line @ basis + eta.cross * noise, jnp.zeros(()), jnp.zeros(())
         if key is not None:
             # Jittering the prior's mean and the seen cells turns the peak into a posterior draw.
             draws = jax.random.normal(key, (self.k + len(y), y.shape[1]))

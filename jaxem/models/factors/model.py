@@ -197,7 +197,7 @@ class FactorAnalysis(FactorDensity):
     def _excess(self) -> tuple[int, int]:
         """The free parameters less rotations, and how many of them a covariance has no room for."""
         held, d = self.not_estimated(), int((~self._void).sum())
-        count = super().count_params() - rotations.count_turns(held.loadings[~self._void])
+        count = super().count_params() - rotations.count_turns(self._held[~self._void])
         return count, max(0, count - int(np.isnan(held.mean).sum()) - d * (d + 1) // 2)
 
     def count_params(self) -> int:
