@@ -1,0 +1,160 @@
+"""One start taken to its end on many versions of the data, which share a batch."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxem.algorithms import Algorithm
+from jaxem.core import checks
+from jaxem.core.chunks import Block, Rows, chunk, n_rows
+from jaxem.core.compiling import program
+from jaxem.core.data import Dataset
+from jaxem.core.model import Model, Params
+from jaxem.core.numerics import Precision, tree_where
+from jaxem.engine import plan
+from jaxem.engine.devices import in_parallel
+from jaxem.engine.feed import groups
+from jaxem.engine.loop import Limits, Outcome, State, Status, begin
+from jaxem.engine.monitor import Monitor
+from jaxem.engine.pool import Pool, Steps, assign
+from jaxem.engine.runner import Runner, not_started
+from jaxem.engine.stepper import MAX_SEGMENT, Log, step
+
+# The most bytes of the replicates' own rows or weights in a batch, and the work in a segment.
+MAX_OWN_BYTES, SEGMENT_SECONDS = 128e6, 0.3
+DATA_COPIES = 3
+
+Draw = Callable[[int], np.ndarray | Dataset]
+"""From a replicate's number to its weight for each row, or to data of its own."""
+
+
+@program(static_argnames="precision")
+def _segment(
+    model: Model,
+    algorithm: Algorithm,
+    state: State,
+    shared: list[Block],
+    own: list[Rows],
+    limits: Limits,
+    steps: Array,
+    keep: Array,
+    precision: Precision,
+) -> State:
+    def one(state: State, own: list[Rows]) -> State:
+        blocks = [
+            block._replace(
+                rows=Rows(*(b if a is None else a for a, b in zip(rows, block.rows, strict=True)))
+            )
+            for rows, block in zip(own, shared, strict=True)
+        ]
+        return step(model, algorithm, state, blocks, limits, precision)
+
+    def busy(carry: tuple[State, Array]) -> Array:
+        return (carry[1] < steps) & ((carry[0].outcome.status == Status.RUNNING.code).sum() > keep)
+
+    state = jax.vmap(lambda s: tree_where(s.fresh, begin(algorithm, s.outcome), s))(state)
+    first = state, jnp.zeros_like(steps)
+    return jax.lax.while_loop(busy, lambda c: (jax.vmap(one)(c[0], own), c[1] + 1), first)[0]
+
+
+def _blocks(runner: Runner, whole: Rows) -> list[Block]:
+    model, machine, feed = runner.model, runner.machine, runner.feed
+    blocks = [
+        chunk(rows, *machine.layout(model.cost(rows.x, feed.anchored), feed.lanes, n_rows(rows)))
+        for _, rows in groups(model, whole)
+    ]
+    return blocks if machine.is_host else [block._replace(used=None) for block in blocks]
+
+
+class _Lanes:
+    """What a `Pool` takes for its stepper. It keeps each lane's rows those of its occupant."""
+
+    def __init__(self, advance: Callable, rows_of: Callable, occupant: np.ndarray) -> None:
+        self.advance, self.rows_of = advance, rows_of
+        self.occupant = occupant
+        """The pool's own array, which it changes in place."""
+        self.loaded = np.zeros_like(occupant)
+        self.own = jax.tree.map(lambda a: np.repeat(a[None], len(occupant), axis=0), rows_of(0))
+
+    def segment(self, state: State, _seconds: float, keep: int) -> tuple[State, Log]:
+        for lane in np.flatnonzero((self.occupant >= 0) & (self.occupant != self.loaded)):
+            assign(self.own, lane, self.rows_of(self.occupant[lane]))
+            self.loaded[lane] = self.occupant[lane]
+        state = jax.tree.map(np.array, self.advance(state, self.own, np.int32(keep)))
+        return state, Log(*np.zeros((2, 1, len(self.occupant)), int))
+
+
+class Replicator:
+    """A runner's rows in blocks that replicates share. `draw(0)` shows what is their own."""
+
+    def __init__(self, runner: Runner, draw: Draw, monitor: Monitor) -> None:
+        self.runner, self.monitor, data = runner, monitor, runner.data
+        checks.require_memory(
+            DATA_COPIES * 8.0 * len(data) * data.width, "A bootstrap", "use diagnose, or fewer rows"
+        )
+        # With each row's number for its weight, a replicate's weights are one look-up.
+        blocks = _blocks(runner, data.take(slice(None))._replace(weights=np.arange(len(data)) + 1))
+        self._numbers = [block.rows.weights for block in blocks]
+        self._shared = jax.device_put(
+            [b._replace(rows=b.rows._replace(weights=None)) for b in blocks]
+        )
+        self.parametric = isinstance(draw(0), Dataset)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._rows_of(draw, 0)))
+        self._lanes = int(np.clip(MAX_OWN_BYTES / size, 1, runner.feed.lanes))
+
+    def _rows_of(self, draw: Draw, replicate: int) -> list[Rows]:
+        drawn = draw(replicate)
+        if isinstance(drawn, Dataset):
+            return [block.rows for block in _blocks(self.runner, drawn.take(slice(None)))]
+        weights = np.append(0.0, drawn)
+        return [Rows(None, weights[numbers]) for numbers in self._numbers]
+
+    def _run_rung(
+        self, rung: plan.Rung, outcomes: Outcome, queue: np.ndarray, draw: Draw, limits: Limits
+    ) -> None:
+        runner, lanes, interrupted = self.runner, self._lanes, threading.Event()
+        steps = np.clip(SEGMENT_SECONDS / runner.seconds(rung.precision, lanes), 1, MAX_SEGMENT)
+        queues = np.array_split(queue, min(runner.machine.workers, -(-len(queue) // lanes)))
+
+        def advance(state: State, own: list[Rows], keep: Array) -> State:
+            arguments = state, self._shared, own, limits, np.int32(steps), keep, rung.precision
+            return _segment(runner.model, runner.algorithm, *arguments, small=runner.data.small)
+
+        def work(worker: int) -> None:
+            pool = Pool.of(runner.algorithm, outcomes, queues[worker], lanes)
+            stepper: Any = _Lanes(advance, functools.partial(self._rows_of, draw), pool.occupant)
+            while not (pool.finished or interrupted.is_set()):
+                # At no cost for an idle lane, the pool never moves its occupants to fewer lanes.
+                pool, _ = pool.segment(stepper, outcomes, 0.0)
+                self.monitor(Steps.join([]), outcomes)
+
+        try:
+            in_parallel(work, len(queues))
+        finally:
+            interrupted.set()
+
+    def run(self, params: Params, draw: Draw, tol: float, max_iter: int) -> Outcome:
+        """Each of a batch of starts on its own draw, in the first precision that is safe."""
+        outcomes, queue = not_started(params), np.arange(n_rows(params))
+        for rung in self.runner.ladder:
+            if len(queue):
+                limits = Limits(float(tol), max_iter, rung.precision.eps, rung.max_error)
+                self._run_rung(rung, outcomes, queue, draw, Limits(*map(np.asarray, limits)))
+            queue = queue[outcomes.status[queue] == Status.IMPRECISE.code]
+        return outcomes
+
+    def run_on_original(self, params: Params, tol: float, max_iter: int) -> Outcome:
+        """Each of a batch of starts on the data as they are, with scores in float64."""
+        runner, data = self.runner, self.runner.data
+        if data.small and runner.ladder[0].precision.dtype == "float64":  # This spares a compile.
+            original = data if self.parametric else data.take(slice(None)).weights
+            return self.run(params, lambda _: original, tol, max_iter)
+        outcomes = not_started(params)
+        runner.run(outcomes, np.arange(n_rows(params)), tol, max_iter)
+        return outcomes
