@@ -1,9 +1,7 @@
 """One start taken to its end on many versions of the data, which share a batch."""
 
-import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,7 @@ from jaxem.core.chunks import Block, Rows, chunk, n_rows
 from jaxem.core.compiling import program
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import Precision, tree_where
+from jaxem.core.numerics import Precision, tree_take, tree_where
 from jaxem.engine import plan
 from jaxem.engine.devices import in_parallel
 from jaxem.engine.feed import groups
@@ -24,7 +22,7 @@ from jaxem.engine.loop import Limits, Outcome, State, Status, begin
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.pool import Pool, Steps, assign
 from jaxem.engine.runner import Runner, not_started
-from jaxem.engine.stepper import MAX_SEGMENT, Log, step
+from jaxem.engine.stepper import MAX_SEGMENT, step
 
 # The most bytes of the replicates' own rows or weights in a batch, and the work in a segment.
 MAX_OWN_BYTES, SEGMENT_SECONDS = 128e6, 0.3
@@ -65,29 +63,18 @@ def _segment(
 
 def _blocks(runner: Runner, whole: Rows) -> list[Block]:
     model, machine, feed = runner.model, runner.machine, runner.feed
+    # A card must have memory for these chunks in every precision that a replicate may move to.
+    anchored = feed.anchored or not machine.is_host
     blocks = [
-        chunk(rows, *machine.layout(model.cost(rows.x, feed.anchored), feed.lanes, n_rows(rows)))
+        chunk(
+            rows,
+            *machine.layout(
+                model.cost(rows.x, anchored), feed.lanes, n_rows(rows), 4 if machine.is_host else 8
+            ),
+        )
         for _, rows in groups(model, whole)
     ]
     return blocks if machine.is_host else [block._replace(used=None) for block in blocks]
-
-
-class _Lanes:
-    """What a `Pool` takes for its stepper. It keeps each lane's rows those of its occupant."""
-
-    def __init__(self, advance: Callable, rows_of: Callable, occupant: np.ndarray) -> None:
-        self.advance, self.rows_of = advance, rows_of
-        self.occupant = occupant
-        """The pool's own array, which it changes in place."""
-        self.loaded = np.zeros_like(occupant)
-        self.own = jax.tree.map(lambda a: np.repeat(a[None], len(occupant), axis=0), rows_of(0))
-
-    def segment(self, state: State, _seconds: float, keep: int) -> tuple[State, Log]:
-        for lane in np.flatnonzero((self.occupant >= 0) & (self.occupant != self.loaded)):
-            assign(self.own, lane, self.rows_of(self.occupant[lane]))
-            self.loaded[lane] = self.occupant[lane]
-        state = jax.tree.map(np.array, self.advance(state, self.own, np.int32(keep)))
-        return state, Log(*np.zeros((2, 1, len(self.occupant)), int))
 
 
 class Replicator:
@@ -105,7 +92,8 @@ class Replicator:
             [b._replace(rows=b.rows._replace(weights=None)) for b in blocks]
         )
         self.parametric = isinstance(draw(0), Dataset)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._rows_of(draw, 0)))
+        self._sample = self._rows_of(draw, 0)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self._sample))
         self._lanes = int(np.clip(MAX_OWN_BYTES / size, 1, runner.feed.lanes))
 
     def _rows_of(self, draw: Draw, replicate: int) -> list[Rows]:
@@ -122,16 +110,24 @@ class Replicator:
         steps = np.clip(SEGMENT_SECONDS / runner.seconds(rung.precision, lanes), 1, MAX_SEGMENT)
         queues = np.array_split(queue, min(runner.machine.workers, -(-len(queue) // lanes)))
 
-        def advance(state: State, own: list[Rows], keep: Array) -> State:
-            arguments = state, self._shared, own, limits, np.int32(steps), keep, rung.precision
-            return _segment(runner.model, runner.algorithm, *arguments, small=runner.data.small)
-
         def work(worker: int) -> None:
-            pool = Pool.of(runner.algorithm, outcomes, queues[worker], lanes)
-            stepper: Any = _Lanes(advance, functools.partial(self._rows_of, draw), pool.occupant)
-            while not (pool.finished or interrupted.is_set()):
-                # At no cost for an idle lane, the pool never moves its occupants to fewer lanes.
-                pool, _ = pool.segment(stepper, outcomes, 0.0)
+            waiting = queues[worker].tolist()
+            _, _, occupant, state, *_ = Pool.of(runner.algorithm, outcomes, queues[worker], lanes)
+            own = jax.tree.map(lambda a: np.repeat(a[None], lanes, axis=0), self._sample)
+            while (waiting or (occupant >= 0).any()) and not interrupted.is_set():
+                for lane in np.flatnonzero(occupant < 0)[: len(waiting)]:
+                    occupant[lane] = i = waiting.pop()
+                    assign(state.outcome, lane, tree_take(outcomes, i))
+                    assign(own, lane, self._rows_of(draw, i))
+                    state.outcome.status[lane], state.fresh[lane] = Status.RUNNING.code, True
+                keep = np.int32(lanes // 2 if waiting else 0)
+                arguments = state, self._shared, own, limits, np.int32(steps), keep, rung.precision
+                moved = _segment(
+                    runner.model, runner.algorithm, *arguments, small=runner.data.small
+                )
+                state, live = jax.tree.map(np.array, moved), occupant >= 0
+                assign(outcomes, occupant[live], tree_take(state.outcome, live))
+                occupant[state.outcome.status != Status.RUNNING.code] = -1
                 self.monitor(Steps.join([]), outcomes)
 
         try:

@@ -77,7 +77,8 @@ def _with_data(restarts: Restarts, data: Dataset) -> Restarts:
             np.array, overlay(model.to_working_units(restarts.params), model.fixed)
         )
         fields["outcomes"] = restarts.outcomes._replace(params=params)
-    return Restarts(**fields | {"data": data})
+    fields["data"] = data
+    return Restarts(**fields)
 
 
 class Setting:
@@ -186,6 +187,7 @@ class Setting:
         `first` is 1 for one call and 0 for the others.
         """
         parts: list[Any] = []
+        self.runner.feed.make_room(2 * self.width, EXACT)
 
         def add(trees: list) -> Any:
             return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), *trees)
