@@ -20,6 +20,7 @@ _EXPORTS = {
     "jaxem.engine.search": ["Search"],
     "jaxem.engine.stream": ["Stream"],
     "jaxem.models": ["GaussianMixture", "KMeans", "KMeansParams", "Mixture", "MixtureParams"],
+    "jaxem.models.factors": ["FactorAnalysis", "FactorParams"],
     "jaxem.models.hmm": ["HMM", "HMMParams"],
     "jaxem.models.joint": ["LogJoint"],
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
@@ -59,6 +60,8 @@ if TYPE_CHECKING:
     from jaxem.models import KMeansParams as KMeansParams
     from jaxem.models import Mixture as Mixture
     from jaxem.models import MixtureParams as MixtureParams
+    from jaxem.models.factors import FactorAnalysis as FactorAnalysis
+    from jaxem.models.factors import FactorParams as FactorParams
     from jaxem.models.hmm import HMM as HMM
     from jaxem.models.hmm import HMMParams as HMMParams
     from jaxem.models.joint import LogJoint as LogJoint

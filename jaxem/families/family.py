@@ -28,6 +28,8 @@ class Family(Module):
 
     takes_text: ClassVar[bool] = False
     """Whether cells may be text, which `read` or else `bind` turns into numbers."""
+    repeats: ClassVar[bool] = False
+    """Whether cells take few values, so that many rows may be alike."""
 
     # The maths, with rows on the last axis.
 

@@ -14,6 +14,7 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Params, Review
 from jaxem.core.numerics import between, safe_log
 from jaxem.core.products import weighted_sums
+from jaxem.core.repeats import merge_repeats
 from jaxem.core.samples import table_sample
 from jaxem.core.tilts import allowed, sum_out
 from jaxem.families import Family, Gaussian
@@ -105,6 +106,9 @@ class Mixture(ComponentModel):
     def _from_shares(self, rows: Rows, shares: Float[Array, "k n"], active: Array) -> MixtureParams:
         counts = shares.sum(axis=1) + active
         return MixtureParams(counts / counts.sum(), self.family.start(rows.x, shares))
+
+    def condense(self, data: Dataset) -> Dataset:
+        return merge_repeats(data) if self.family.repeats else data
 
     def subsample(self, data: Dataset, size: int) -> Rows:
         return table_sample(data, size)

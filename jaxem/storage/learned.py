@@ -18,6 +18,7 @@ from jaxem.families.gaussian.frame import Frame
 from jaxem.families.regression.design import Design
 from jaxem.models import KMeans
 from jaxem.models.components import ComponentModel
+from jaxem.models.factors import FactorAnalysis
 from jaxem.models.joint import LogJoint
 from jaxem.models.topics.model import TopicModel
 from jaxem.storage import settings
@@ -116,6 +117,7 @@ _WIDTH = {"width": Slot("width")}
 SLOTS: dict[type, dict[str, Slot]] = {
     ComponentModel: {"family": Slot("family", keep, restore)},
     LogJoint: {"row": Slot("row_layout")},
+    FactorAnalysis: {"cells": Slot("cells", keep, restore), "names": Slot("columns")},
     KMeans: _WIDTH | {"columns": Slot("units", _keep_units, _restore_units)},
     TopicModel: {
         "shape": Slot("shape"),

@@ -11,6 +11,7 @@ import numpy as np
 from jaxem import families, priors
 from jaxem.models import GaussianMixture, KMeans, Mixture
 from jaxem.models.components import ComponentModel
+from jaxem.models.factors import FactorAnalysis
 from jaxem.models.hmm import HMM
 from jaxem.models.joint import LogJoint
 from jaxem.models.topics import LDA, PLSA
@@ -38,6 +39,7 @@ ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
     Mixture: lambda m: {"family": m.family, "k": m.k, "prior": _priors(m)},
     HMM: lambda m: _fields("family", "k", "initial_prior")(m) | {"prior": _priors(m)},
     LogJoint: _fields("k", fn="density.function"),
+    FactorAnalysis: _fields("k", "isotropic"),
     KMeans: _fields("k"),
     PLSA: _fields("k", "alpha", "eta"),
     LDA: lambda m: {"k": m.k, "alpha": "auto" if m.learns_alpha else m.alpha, "eta": float(m.eta)},
