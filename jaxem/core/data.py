@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -46,6 +46,9 @@ class Dataset:
     """The row numbers in use, where some rows carry no information. Positions count these."""
     flat: bool = False
     """Whether the caller gave one column as a vector."""
+
+    row_name: ClassVar[str] = "row"
+    """What messages call the thing that has one weight."""
 
     def __len__(self) -> int:
         return n_rows(self.x) if self.kept is None else len(self.kept)
@@ -180,13 +183,16 @@ class Dataset:
         return self.take(positions)._replace(weights=counts * (total / len(draws)))
 
 
-def _per_row(values: Any, name: str, n: int) -> np.ndarray:
+def _per_row(values: Any, name: str, data: Dataset) -> np.ndarray:
+    n, row = len(data), data.row_name
     try:
         array = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be numbers, one for each row: {error}") from None
+        raise ValueError(f"{name} must be numbers, one for each {row}: {error}") from None
     if array.shape != (n,):
-        raise ValueError(f"{name} has shape {array.shape}, but x has {n} rows; give one per row.")
+        raise ValueError(
+            f"{name} has shape {array.shape}, but x has {text.counted(n, row)}; give one per {row}."
+        )
     return array
 
 
@@ -198,15 +204,14 @@ def _refuse_first(bad: np.ndarray, values: np.ndarray, name: str, rule: str) -> 
 
 def annotate(data: Dataset, weights: Any, labels: Any, n_classes: int) -> Dataset:
     """Check and attach row weights and labels, and set aside the rows of zero weight."""
-    n = len(data)
     if labels is not None:
-        labels = _per_row(labels, "labels", n)
+        labels = _per_row(labels, "labels", data)
         rule = f"labels are whole numbers from 0 to {n_classes - 1}, or -1 for unknown"
         _refuse_first(~np.isin(labels, np.arange(-1, n_classes)), labels, "labels", rule)
         data = dataclasses.replace(data, labels=labels.astype(np.int32))
     if weights is None:
         return data
-    weights = _per_row(weights, "weights", n)
+    weights = _per_row(weights, "weights", data)
     bad = ~np.isfinite(weights) | (weights < 0)
     _refuse_first(bad, weights, "weights", "weights must be finite and not negative")
     if not weights.any():
