@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 # To export a name, add it to `_EXPORTS`, and to the imports below it for type checkers.
 _EXPORTS = {
     "jaxem": ["constraints", "families", "priors", "testing"],
+    "jaxem": ["constraints", "families", "plot", "priors"],
     "jaxem.algorithms": ["EM", "Accelerated", "Algorithm", "GradientEM"],
     "jaxem.algorithms.variants": ["AnnealedEM", "HardEM", "StochasticEM"],
     "jaxem.algorithms.online": ["OnlineEM"],
@@ -26,11 +27,15 @@ _EXPORTS = {
     "jaxem.models.topics": ["LDA", "PLSA", "LDAParams", "PLSAParams"],
     "jaxem.sampling": ["GibbsFit", "gibbs"],
     "jaxem.storage": ["load"],
+    "jaxem.study.bootstrap": ["Bootstrap", "bootstrap"],
+    "jaxem.study.census": ["Census", "Optimum", "optima"],
+    "jaxem.study.diagnosis": ["Diagnosis", "diagnose"],
 }
 
 if TYPE_CHECKING:
     from jaxem import constraints as constraints
     from jaxem import families as families
+    from jaxem import plot as plot
     from jaxem import priors as priors
     from jaxem import testing as testing
     from jaxem.algorithms import EM as EM
@@ -72,6 +77,13 @@ if TYPE_CHECKING:
     from jaxem.sampling import GibbsFit as GibbsFit
     from jaxem.sampling import gibbs as gibbs
     from jaxem.storage import load as load
+    from jaxem.study.bootstrap import Bootstrap as Bootstrap
+    from jaxem.study.bootstrap import bootstrap as bootstrap
+    from jaxem.study.census import Census as Census
+    from jaxem.study.census import Optimum as Optimum
+    from jaxem.study.census import optima as optima
+    from jaxem.study.diagnosis import Diagnosis as Diagnosis
+    from jaxem.study.diagnosis import diagnose as diagnose
 else:
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_HOMES)

@@ -71,9 +71,10 @@ def _with_words(fit: "jaxem.Fit", words: Sequence[str] | None) -> "jaxem.Fit":
     return dataclasses.replace(fit, restarts=dataclasses.replace(fit.restarts, facts=facts))
 
 
-def run(args: argparse.Namespace) -> None:
-    """Read, fit and print."""
-    choice = models.choose(args)
+def read_and_fit(
+    args: argparse.Namespace, choice: models.Choice
+) -> "tuple[Table | Counts, jaxem.Fit]":
+    """Read the file, say what was read, and fit."""
     from jaxem.cli import counts, files
 
     source: Table | Counts
@@ -86,19 +87,35 @@ def run(args: argparse.Namespace) -> None:
     if not args.json:
         print(*source.describe(), "", sep="\n", flush=True)
     fit = _fit(args, choice, source)
-    if isinstance(source, counts.Counts):
-        fit = _with_words(fit, source.vocabulary)
+    return source, _with_words(fit, source.vocabulary) if isinstance(source, counts.Counts) else fit
 
-    if args.json:
-        from jaxem.cli import report
 
-        record = {"data": source.record(), **report.of_fit(fit, choice.scores)}
-        if choice.topics:
-            record["top_words"] = fit.top_words(**({"n": args.top} if args.top else {}))
-        print(report.as_json(record))
-        return
+def as_record(fit: "jaxem.Fit", choice: models.Choice, args: argparse.Namespace) -> dict:
+    """What `--json` says of a fit."""
+    from jaxem.cli import report
+
+    record = report.of_fit(fit, choice.scores)
+    if choice.topics:
+        record["top_words"] = fit.top_words(**({"n": args.top} if args.top else {}))
+    return record
+
+
+def show(fit: "jaxem.Fit", args: argparse.Namespace) -> None:
+    """Print the summary, and any words that were asked for."""
     print(fit)
     if args.top:
         print()
         for j, words in enumerate(fit.top_words(n=args.top)):
             print(f"Topic {j}:", ", ".join(map(str, words)))
+
+
+def run(args: argparse.Namespace) -> None:
+    """Read, fit and print."""
+    choice = models.choose(args)
+    source, fit = read_and_fit(args, choice)
+    if args.json:
+        from jaxem.cli import report
+
+        print(report.as_json({"data": source.record(), **as_record(fit, choice, args)}))
+    else:
+        show(fit, args)

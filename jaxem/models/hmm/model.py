@@ -28,6 +28,8 @@ from jaxem.models.hmm.steps import Steps
 COUNTED_STEPS = 1 << 16
 # A summary shows the whole transition matrix up to this many states.
 SHOWN_STATES = 6
+# A bootstrap resamples sequences if there are in effect this many, and else draws from the model.
+RESAMPLED_SEQUENCES = 20
 
 
 class HMM(HMMDensity):
@@ -182,6 +184,22 @@ class HMM(HMMDensity):
     def sample(self, rng: np.random.Generator, params: HMMParams, n: int) -> tuple[Any, np.ndarray]:
         path = chain.draw_path(rng, params, n)
         return self.family.sample(rng, params.components, path), path
+
+    def simulate(self, rng: np.random.Generator, params: HMMParams, data: Any) -> Dataset | None:
+        sizes = (data.x.observed if data.kept is None else data.x.observed[data.kept]).astype(float)
+        if sizes.sum() ** 2 / (sizes**2).sum() >= RESAMPLED_SEQUENCES:
+            return None
+        path = np.concatenate([chain.draw_path(rng, params, n) for n in data.x.lengths])
+        try:
+            cells = self.family.read(self.family.sample(rng, params.components, path)).x
+        except (ValueError, NotImplementedError):
+            raise ValueError(
+                f"{self.name} cannot draw sequences, and there are too few to resample (under "
+                f"{RESAMPLED_SEQUENCES}); use diagnose for standard errors."
+            ) from None
+        table = data.x.table
+        table = dataclasses.replace(table, x=np.where(np.isnan(table.x), np.nan, cells))
+        return dataclasses.replace(data, x=dataclasses.replace(data.x, table=table))
 
 
 @jax.jit
