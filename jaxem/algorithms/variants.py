@@ -133,13 +133,13 @@ class StochasticEM(Exploring):
     """
 
     steps: int = 100
-    words: Any = eqx.field(default=None, kw_only=True, repr=False)
+    words: Any = eqx.field(default=(0, 0), kw_only=True, repr=False)
 
     def seeded(self, words: Any) -> Self:
         return self.replace(words=words)
 
     def tilt(self, number: Array, restart: Array) -> Sampled:
-        key = jax.random.wrap_key_data(jnp.asarray(self.words), impl="threefry2x32")
+        key = jax.random.wrap_key_data(jnp.asarray(self.words, "uint32"), impl="threefry2x32")
         # Inverted, as the restart's own number gives the key of its start.
         key = jax.random.fold_in(key, ~restart)
         return Sampled(number < self.steps, jax.random.fold_in(key, number))

@@ -27,6 +27,8 @@ LOG_STEP = 3.0
 RIDGE = 64
 # Vectors of random signs, from which a diagonal is estimated.
 PROBES = 8
+# A sound fit does not feel a change in its parameters of this share, or of this much at zero.
+NUDGE, LEAST_NUDGE = 1e-12, 1e-60
 MAX_DAMPINGS, MAX_STEPS, MAX_TRIES = 16, 200, 40
 
 
@@ -121,6 +123,29 @@ def quadratic(bound: Bound) -> Quadratic:
     diagonal = linalg.diagonal(curvature)
     lift = jnp.where(diagonal > 0, 0, jnp.maximum(-diagonal, squares) - diagonal)
     return Quadratic(slope, *_solve(curvature + jnp.diag(lift + brake), slope), params_at)
+
+
+def nudges(sets: PyTree, params: Params) -> Params:
+    """A change in every parameter that is a little above its rounding."""
+
+    def nudge(constraint: constraints.Constraint, value: Any) -> Any:
+        if isinstance(constraint, constraints.Simplex | constraints.UnitInterval):
+            return 0 * value
+        if isinstance(constraint, constraints.PositiveDefinite):
+            return NUDGE * value * np.eye(value.shape[-1])
+        # Uneven, as a density may depend only on a difference or a ratio.
+        share = NUDGE * np.random.default_rng(0).uniform(0.5, 1, constraint.shape)
+        return share * abs(value) + LEAST_NUDGE * isinstance(constraint, constraints.Real)
+
+    return constraints.each(nudge, sets, params)
+
+
+def has_collapsed(bound: Bound) -> Array | bool:
+    """Whether a nudge is worth nats a row. The objective is then rising without limit."""
+    if bound.stats.curvature is None:
+        return False
+    nudge = ravel_pytree(nudges(bound.model.constraints(bound.params), bound.params))[0]
+    return (abs(linalg.diagonal(bound.stats.curvature)) * nudge**2 > 10 * bound.weight).any()
 
 
 class _Line(NamedTuple):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxem.algorithms import Accelerated, Algorithm, Verdict, plain_algorithm
-from jaxem.core import checks
+from jaxem.core import checks, newton
 from jaxem.core.bound import Bound
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import tree_dot, tree_where
@@ -178,6 +178,8 @@ def advance(
     if bound.tilt is not None:
         calm, stale, best = tree_where(bound.tilt.exploring, (0, 0, -jnp.inf), (calm, stale, best))
     stuck = (stale > PATIENCE + n_iter // 4) & monotone
+    if by_newton:
+        stuck |= taken & newton.has_collapsed(bound)
     endings = {
         Status.IMPRECISE: imprecise,
         Status.NON_FINITE: broken,

@@ -194,6 +194,14 @@ def _run(
     return Run(*state.outcome, trace)
 
 
+def _words(seed: Any) -> Any:
+    """As `seed_words`, for a seed that may be traced."""
+    if not isinstance(seed, jax.core.Tracer):
+        return seed_words(seed)
+    is_number = seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer)
+    return jax.random.key_data(jax.random.key(seed) if is_number else seed)[-2:]
+
+
 def run(
     model: Model,
     params: Params,
@@ -210,9 +218,7 @@ def run(
 
     The options are those of `fit`. A failure is a status, never an exception.
     """
-    traced = isinstance(seed, jax.core.Tracer)
-    words = jax.random.key_data(seed)[-2:] if traced else seed_words(seed)
-    algorithm = loop.choose_algorithm(model, algorithm, params).seeded(words)
+    algorithm = loop.choose_algorithm(model, algorithm, params).seeded(_words(seed))
     trace = jnp.full(loop.check_max_iter(max_iter) + 1, jnp.nan, float)
     extras = Rows(None, weights, labels)
     return _over_rows(_run, model, x, extras, algorithm, _floats(params), tol, trace)

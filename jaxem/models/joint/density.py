@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from jaxem.core.model import Module, Params
 from jaxem.core.newton import Expansion
 from jaxem.core.numerics import tree_where
-from jaxem.models.joint import rows
+from jaxem.models.joint import rewriting, rows
 
 TRACED = (
     "Its arguments are traced by JAX, so use jnp.where in place of `if`, jax.numpy and jax.scipy "
@@ -23,7 +23,7 @@ TRACED = (
 def call(what: str, function: Callable, **arguments: Any) -> Any:
     """Call a function of the user's, and put any failure in terms of that function."""
     try:
-        return function(*arguments.values())
+        return rewriting.apply(rewriting.without_lapack, function, *arguments.values())
     except Exception as error:
         shapes = ", ".join(
             f"{name} = {rows.layout(jax.tree.map(lambda a: a[None], value))}"
@@ -64,8 +64,7 @@ class Density(Module):
 
     def _value(self, params: Params, row: PyTree, z: Array) -> Array:
         value = call("log-joint", self.function, params=params, row=row, z=z)
-        kind = getattr(value, "dtype", None) and jnp.issubdtype(value.dtype, jnp.floating)
-        if not (isinstance(value, float | int) or kind) or jnp.size(value) != 1:
+        if getattr(value, "size", 0) != 1 or value.dtype.kind not in "fi":
             got = (
                 f"{value.dtype}{list(value.shape)}"
                 if hasattr(value, "dtype")

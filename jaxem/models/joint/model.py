@@ -14,13 +14,13 @@ from jaxem.core import checks, constraints
 from jaxem.core.chunks import Cost, Rows, rows_last
 from jaxem.core.constraints import Constraint
 from jaxem.core.data import Dataset
-from jaxem.core.leaves import leaf_names, read_params
+from jaxem.core.leaves import leaf_names, overlay, read_params
 from jaxem.core.model import Model, Params, Review
 from jaxem.core.newton import Expansion
 from jaxem.core.numerics import double_precision
 from jaxem.core.tilts import allowed, sum_out
 from jaxem.models import seeding
-from jaxem.models.joint import probes, starts
+from jaxem.models.joint import collapse, probes, starts
 from jaxem.models.joint.density import Density, call
 from jaxem.models.joint.rows import layout, one_row, read_rows
 
@@ -76,6 +76,7 @@ class LogJoint(Model):
     takes_batches: ClassVar[bool] = True
     takes_labels: ClassVar[bool] = True
     takes_tilt: ClassVar[bool] = True
+    any_rows: ClassVar[bool] = True
     linear: ClassVar[bool] = False
     default_dtype: ClassVar[str | None] = "float64"
 
@@ -174,8 +175,8 @@ class LogJoint(Model):
         if self.prior is None:
             return 0.0
         value = call("prior", self.prior, params=self._usable(params))
-        if not isinstance(value, jax.Array | np.generic | float | int) or np.shape(value):
-            raise ValueError(f"The prior must return one float, but it returned {value!r}; sum it.")
+        if getattr(value, "shape", None) != ():
+            raise ValueError("The prior must return one float; sum it over the parameters.")
         return jnp.asarray(value)
 
     @property
@@ -271,7 +272,7 @@ class LogJoint(Model):
             params = jax.device_get(_middle(self.sets, self.blank()))
             if self.starter is not None:
                 own = jax.device_get(_try_init(self, jax.random.key(0), self.seed_rows(data)))
-                params = jax.device_get(self.hold(params, read_params(self, own, "init")))
+                params = overlay(params, read_params(self, own, "init"))
             jax.eval_shape(lambda params: model.log_prior(params), params)
             if model.closed_form:
                 jax.eval_shape(lambda *both: model.m_step(*both), model.natural(params), params)
@@ -306,10 +307,7 @@ class LogJoint(Model):
         return f"LogJoint({function}, {self.k})"
 
     def review(self, params: Params, data: Dataset) -> Review:
-        found = probes.collapsed(self.density, self.sets, params, data.whole)
-        # Nothing says how to widen such a class, so its restart ranks last.
-        lost = jax.tree.map(lambda leaf: np.where(found.any(axis=1), np.nan, leaf.T).T, params)
-        return Review(lost, np.where(found, "it is as narrow as rounding allows", ""))
+        return collapse.review(self.density, self.sets, params, data.whole)
 
     def notes(self, params: Params, n: float) -> list[str]:
         if not self.closed_form:
