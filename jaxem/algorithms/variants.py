@@ -109,7 +109,7 @@ class AnnealedEM(Exploring):
     """
 
     steps: int = 50
-    power: float = 0.5
+    power: float = 0.7
 
     def __check_init__(self) -> None:
         if checks.real_number("power", self.power, above=True) > 1:
