@@ -101,7 +101,7 @@ def test_a_pickle_scores_alike_and_holds_no_rows():
 )
 def test_reference_optimum_is_reached(record):
     model = GaussianMixture(record["k"], record["covariance_type"])
-    fit = jaxem.fit(model, reference.table(record), restarts=1024 if record["k"] > 1 else 1)
+    fit = jaxem.fit(model, reference.table(record))
     assert fit.converged
     assert fit.log_likelihood == pytest.approx(record["value"], abs=0.01)
     assert fit.bic == pytest.approx(record["bic"], abs=0.02)

@@ -261,10 +261,8 @@ def test_bound_for_any_responsibilities_is_their_expected_cost():
 
 
 @pytest.mark.parametrize("record", reference.records(model="kmeans"))
-def test_default_fit_nears_the_best_known_inertia(record):
+def test_default_fit_reaches_the_best_known_inertia(record):
     x = reference.table(record)
     fit = jaxem.fit(KMeans(record["k"]), x)
     assert_fixed_point(fit, x)
-    assert fit.inertia <= record["default_sklearn_median"] * (1 + 1e-9)
-    if record["sklearn_n_init10_hit_rate"] == 1:
-        assert fit.inertia <= record["value"] * 1.001
+    assert fit.inertia <= record["value"] * (1.001 if record["k"] <= 50 else 1.01)

@@ -27,11 +27,11 @@ from jaxem.engine.summary import Searched
 
 # The runs in a round. Fewer, where it would take longer than both this time and this many passes
 # over all rows.
-MAX_ROUND, MIN_ROUND, ROUND_SECONDS, ROUND_PASSES = 64, 4, 0.25, 16
+MAX_ROUND, MIN_ROUND, ROUND_SECONDS, ROUND_PASSES = 64, 4, 0.25, 48
 # The runs of a round that are taken to their end, and the optima that moves start from.
 WINNERS, LEADERS = 2, 16
-# This many rounds without a better optimum end a search, or fewer that take this long.
-PATIENCE, PATIENCE_SECONDS = 3, 0.25
+# This many rounds without a better optimum end a search. A long one counts once for each time.
+PATIENCE, PATIENCE_SECONDS = 3, 0.08
 # One is enough where this share of the starts led to the best value; these, where only one did.
 EASY, LONE_PATIENCE = 3 / 4, 10
 # An optimum counts as better when it gains this many nats a row.
@@ -41,7 +41,7 @@ START_PASSES = 16
 # A search that keeps gaining ends after this much work, or this many times its first round's.
 MAX_SECONDS, MAX_ROUNDS_OF_WORK = 3.0, 4
 # A sample has this many rows, or more for many components or parameters, up to a limit for each.
-SAMPLE_ROWS, SAMPLE_ROWS_PER_COMPONENT, SAMPLE_ROWS_PER_PARAMETER = 8192, (64, 1024), 2
+SAMPLE_ROWS, SAMPLE_ROWS_PER_COMPONENT, SAMPLE_ROWS_PER_PARAMETER = 8192, (256, 1024), 2
 # A sample earns its compile when the data are this many times as large.
 MIN_REDUCTION = 4
 # The most leaders that go on from a sample to all rows, and the steps after which they are judged.
@@ -131,7 +131,7 @@ class Search:
                 best, done_then, work_then = field.scores[leaders[0]], done, work
             idle, hits = done - done_then, len(field.support(leaders[0]))
             patience = 1 if hits >= EASY * count else PATIENCE if hits > 1 else LONE_PATIENCE
-            tired = idle >= self._scaled(patience) or work - work_then > PATIENCE_SECONDS
+            tired = idle >= self._scaled(patience) or work - work_then > patience * PATIENCE_SECONDS
             # The longer gains took to come, the longer the wait for another.
             if tired and idle > done_then // 2:
                 return

@@ -21,7 +21,7 @@ from jaxem.models.kmeans import empty, kernels, moves, starts
 
 SUMMARY_COLUMNS = 6
 MIN_SEED_SIZE = 4096
-MOVE_ROWS_PER_CLUSTER = 32
+MOVE_ROWS_PER_CLUSTER = 128
 
 
 class KMeansParams(NamedTuple):
