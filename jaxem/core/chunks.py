@@ -96,8 +96,3 @@ def chunk(rows: Rows, size: int, capacity: int | None = None) -> Block:
 
     rows = jax.tree.map(cut, pad(rows, count * size), is_leaf=lambda v: isinstance(v, RowMajor))
     return Block(rows, np.int32(used) if capacity else None)
-
-
-def unchunk(values: Any, n: int) -> Any:
-    """Per-row results `[chunks, ..., rows]` as `[n, ...]`."""
-    return namespace(values).moveaxis(values, -1, 1).reshape(-1, *values.shape[1:-1])[:n]

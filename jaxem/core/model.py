@@ -28,6 +28,9 @@ MIN_SEED_ROWS = 512
 class Module(eqx.Module):
     """An immutable tree of settings."""
 
+    # Equinox makes each bound method a tree of its own, which costs 50 microseconds a call.
+    __getattribute__ = object.__getattribute__
+
     def replace(self, **fields: Any) -> Self:
         """A copy with other values of some fields."""
         changed = copy.copy(self)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -26,15 +26,16 @@ def threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="jaxem")
 
 
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Start `work` on another thread, under the library's arithmetic."""
+    return threads().submit(double_precision()(work))
+
+
 def in_parallel(work: Callable[[int], T], count: int) -> list[T]:
     """`work(0)` to `work(count - 1)`, at once. XLA's own threads do little for small chunks."""
-
-    def run(worker: int) -> T:
-        with double_precision():
-            return work(worker)
-
-    others = [threads().submit(run, worker) for worker in range(1, count)]
-    return [run(0), *(future.result() for future in others)]
+    others = [in_background(functools.partial(work, worker)) for worker in range(1, count)]
+    with double_precision():
+        return [work(0), *(future.result() for future in others)]
 
 
 def choose(devices: Any) -> tuple[Device, ...]:

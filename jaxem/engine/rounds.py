@@ -1,11 +1,14 @@
 """The rounds of a search: a race among some runs, and new runs near the leaders."""
 
+from concurrent import futures
+
 import jax
 import numpy as np
 
 from jaxem.core.leaves import overlay
 from jaxem.core.model import Params
 from jaxem.core.numerics import tree_take
+from jaxem.engine.devices import in_background
 from jaxem.engine.field import Field
 from jaxem.engine.loop import Status
 from jaxem.engine.starts import Starts
@@ -15,6 +18,8 @@ MOVED = "move"
 FIRST_STEPS, STEP_GROWTH = 16, 4
 # The share of a race's runs that stay in at each judging.
 SURVIVORS = 1 / 4
+# Starts that take longer than this on a small table are being compiled.
+COMPILE_SECONDS = 0.1
 
 
 def _draw(field: Field, starts: Starts, numbers: np.ndarray) -> Params:
@@ -22,9 +27,19 @@ def _draw(field: Field, starts: Starts, numbers: np.ndarray) -> Params:
     return starts.draw(runner.seed_data, numbers, runner.machine.workers, runner.feed.homes[0])
 
 
-def enter_starts(field: Field, starts: Starts, count: int) -> np.ndarray:
-    """Enter the first `count` starts."""
-    return field.enter(_draw(field, starts, np.arange(count)), starts.names(np.arange(count)))
+def enter_starts(field: Field, starts: Starts, count: int, moves: bool = False) -> np.ndarray:
+    """Enter the first `count` starts. `moves` says that `enter_moves` will follow."""
+    runner, numbers = field.runner, np.arange(count)
+    if not runner.data.small:
+        return field.enter(_draw(field, starts, numbers), starts.names(numbers))
+    # Compiles are most of what a small fit costs, so those to come are made beside this one.
+    drawing = in_background(lambda: _draw(field, starts, numbers))
+    if futures.wait([drawing], COMPILE_SECONDS).not_done:
+        if moves:
+            rng = np.random.default_rng(0)
+            in_background(lambda: runner.model.moves(rng, runner.data.whole, drawing.result(), 1))
+        runner.warm_up()
+    return field.enter(drawing.result(), starts.names(numbers))
 
 
 def enter_moves(field: Field, starts: Starts, leaders: np.ndarray, count: int) -> np.ndarray:

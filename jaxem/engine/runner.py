@@ -166,6 +166,12 @@ class Runner:
         finally:
             interrupted.set()
 
+    def warm_up(self) -> None:
+        """Compile the first precision's loop, by a pass at parameters that are all NaN."""
+        if self.feed.in_one_block and self.checkpoint is None:
+            blank = jax.tree.map(lambda leaf: leaf[None], self.model.blank())
+            self._run_rung(self.ladder[0], not_started(blank), np.arange(1), 0.0, 0, _silent)
+
     def run(
         self,
         outcomes: Outcome,

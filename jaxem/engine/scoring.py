@@ -11,7 +11,8 @@ from jaxtyping import Array
 
 from jaxem.core import bound as bounds
 from jaxem.core import tables
-from jaxem.core.chunks import Block, Cost, Rows, chunk, n_rows, round_up, unchunk
+from jaxem.core.chunks import Block, Cost, Rows, chunk, n_rows, round_up
+from jaxem.core.compiling import program
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, double_precision, tree_take
@@ -26,23 +27,26 @@ CALL_FLOATS = 1 << 22
 MIN_CHUNK, MIN_SLICE = 16, 512
 
 
-@functools.partial(jax.jit, static_argnames="anchored")
+@program(static_argnames="anchored")
 def _prepare(model: Model, params: Params, anchored: bool) -> tuple[Model, Any, Array]:
     local = bounds.in_form(model, params, Precision("float64", anchored))
     return local, local.natural(params), jnp.asarray(local.amplification(params))
 
 
-@functools.partial(jax.jit, static_argnames="what")
-def _score(model: Model, eta: Any, block: Block, words: Any, number: Array, what: str) -> Array:
+@program(static_argnames="what")
+def _score(model: Model, eta: Any, block: Block, seed: tuple | None, what: str) -> Array:
+    """The results with rows first, padding included."""
+
     def one(rows: Rows, i: Array) -> Array:
         if what == "log_prob":
             return model.log_partition(eta, rows) + model.log_base(rows)
         if what == "impute":
-            key = None if words is None else jax.random.fold_in(key_for(words, number), i)
+            key = None if seed is None else jax.random.fold_in(key_for(*seed), i)
             return model.impute(eta, rows, key)
         return model.predict(eta, rows) if what == "predict" else model.posterior(eta, rows)
 
-    return bounds.map_chunks(model, one, block)
+    values = bounds.map_chunks(model, lambda *chunk: jnp.moveaxis(one(*chunk), -1, 0), block)
+    return values.reshape(-1, *values.shape[2:])
 
 
 def _call_rows(cost: Cost) -> int:
@@ -58,10 +62,10 @@ class Scorer:
 
     @functools.cached_property
     def _ready(self) -> tuple[Model, Any, bool]:
-        local, eta, amplification = _prepare(self.model, self.params, anchored=False)
+        local, eta, amplification = _prepare(self.model, self.params, False, small=True)
         if amplification * Precision("float64", False).eps <= plan.MAX_ERROR["float64"]:
             return local, eta, False
-        return *_prepare(self.model, self.params, anchored=True)[:2], True
+        return *_prepare(self.model, self.params, True, small=True)[:2], True
 
     def read(self, x: Any) -> Dataset:
         """New rows, checked against the training data."""
@@ -70,46 +74,49 @@ class Scorer:
         self.model.check(data)
         return data
 
-    def _calls(self, rows: Rows) -> Iterator[tuple[np.ndarray, Block]]:
-        """The rows as (positions, block), in blocks of few different shapes."""
+    def _calls(self, rows: Rows) -> Iterator[tuple[Any, int, Block]]:
+        """The rows as (positions, their number, block), in blocks of few different shapes."""
         for index, group in groups(self.model, rows):
-            n, cost = n_rows(group), self.model.cost(group.x, self._ready[2])
+            n, cost = n_rows(group.weights), self.model.cost(group.x, self._ready[2])
             size = self.machine.chunk_size(cost, 1, n, itemsize=8)
             size = min(size, max(round_up(n), MIN_CHUNK))
-            most, positions = max(size, _call_rows(cost)), np.arange(n_rows(rows.weights))[index]
+            most = max(size, _call_rows(cost))
             for start in range(0, n, most):
-                part = tree_take(group, slice(start, start + most))
-                block = chunk(part, size, round_up(-(-n_rows(part) // size)))
-                yield positions[start : start + most], block._replace(used=None)
+                part, count = slice(start, start + most), min(most, n - start)
+                some = group if count == n else tree_take(group, part)
+                block = chunk(some, size, round_up(-(-count // size)))._replace(used=None)
+                yield part if isinstance(index, slice) else index[part], count, block
 
-    def _slice(self, what: str, data: Dataset, part: slice, words: Any) -> np.ndarray:
+    def _pieces(
+        self, what: str, data: Dataset, part: slice, words: Any
+    ) -> Iterator[tuple[Any, np.ndarray]]:
+        """The results for a slice, as (positions in it, values)."""
         local, eta, _ = self._ready
-        rows, result = data.take(part), None
-        for number, (positions, block) in enumerate(self._calls(rows)):
-            values = _score(local, eta, block, words, np.uint32(part.start + number), what)
-            values = data.by_row(unchunk(np.asarray(values), len(positions)))
-            if result is None:
-                result = np.empty((n_rows(rows), *values.shape[1:]), values.dtype)
-            result[positions] = values
-        assert result is not None
-        return result
+        for number, (positions, count, block) in enumerate(self._calls(data.take(part))):
+            key = None if words is None else (words, np.uint32(part.start + number))
+            values = np.asarray(_score(local, eta, block, key, what, small=data.small))
+            yield positions, data.by_row(values[:count])
 
     def __call__(self, what: str, data: Dataset, words: np.ndarray | None = None) -> Any:
         """ "log_prob", "posterior", "predict" or "impute" for every row."""
+        size = MIN_SLICE
         with double_precision():
-            _, first = next(groups(self.model, data.take(slice(1))))
-            size = max(MIN_SLICE, _call_rows(self.model.cost(first.x, self._ready[2])))
-            head = self._slice(what, data, slice(0, size), words)
-        result = np.empty((len(data), *head.shape[1:]), head.dtype)
-        result[:size] = head
+            if len(data) > size:
+                _, first = next(groups(self.model, data.take(slice(1))))
+                size = max(size, _call_rows(self.model.cost(first.x, self._ready[2])))
+            head = list(self._pieces(what, data, slice(0, size), words))
+        result = np.empty((len(data), *head[0][1].shape[1:]), head[0][1].dtype)
         starts = range(size, len(data), size)
         workers = min(1 if data.sequential else self.machine.workers, len(starts))
 
         def work(worker: int) -> None:
             for start in starts[worker::workers]:
                 part = slice(start, start + size)
-                result[part] = self._slice(what, data, part, words)
+                for positions, values in self._pieces(what, data, part, words):
+                    result[part][positions] = values
 
+        for positions, values in head:
+            result[:size][positions] = values
         if workers:
             in_parallel(work, workers)
         return data.present(result)

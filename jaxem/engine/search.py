@@ -89,8 +89,10 @@ class Search:
         share = rows.total_rows / data.total_rows
         count = max(self.width(starts.model, rows, machine, share), starts.n_given)
         field = open_field(rows, count)
-        rounds.race(field, rounds.enter_starts(field, starts, count), self._scaled(WINNERS))
-        if starts.model.default_restarts(rows) is None:
+        refines = starts.model.default_restarts(rows) is None
+        entrants = rounds.enter_starts(field, starts, count, refines)
+        rounds.race(field, entrants, self._scaled(WINNERS))
+        if refines:
             self._refine(field, starts, min(count, MAX_ROUND))
         moves = len(field) - count
         if rows is not data:

@@ -5,7 +5,6 @@ The added centres are another optimum's, which keeps the better of the two in ea
 """
 
 import numpy as np
-from scipy import sparse
 
 # The most rows that a move adds as centres.
 MAX_ADDED = 5
@@ -74,6 +73,8 @@ def breed(
     count: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """`count` sets of centres from the `leaders` `[l, k, d]`, and the better parent of each."""
+    from scipy import sparse  # Slow to import, and no other fit of a table needs it.
+
     (n, d), k = points.shape, leaders.shape[1]
     weights, norms = weights / weights.max(), (points**2).sum(axis=1)
     pairs = np.sort(rng.integers(len(leaders), size=(count, 2)), axis=1)
