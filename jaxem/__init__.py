@@ -8,8 +8,7 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that `jaxem --help` does not wait for JAX.
 # To export a name, add it to `_EXPORTS`, and to the imports below it for type checkers.
 _EXPORTS = {
-    "jaxem": ["constraints", "families", "priors", "testing"],
-    "jaxem": ["constraints", "families", "plot", "priors"],
+    "jaxem": ["constraints", "families", "plot", "priors", "testing"],
     "jaxem.algorithms": ["EM", "Accelerated", "Algorithm", "GradientEM"],
     "jaxem.algorithms.variants": ["AnnealedEM", "HardEM", "StochasticEM"],
     "jaxem.algorithms.online": ["OnlineEM"],

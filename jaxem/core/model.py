@@ -25,11 +25,19 @@ SEED_ROWS_PER_COMPONENT = 8
 MIN_SEED_ROWS = 512
 
 
+def _bare(kind: type) -> Any:
+    return object.__new__(kind)
+
+
 class Module(eqx.Module):
     """An immutable tree of settings."""
 
     # Equinox makes each bound method a tree of its own, which costs 50 microseconds a call.
     __getattribute__ = object.__getattribute__
+
+    def __reduce__(self) -> tuple:
+        """Equinox keeps for ever a module that is made without `__init__`, as a copy would be."""
+        return _bare, (type(self),), self.__dict__
 
     def replace(self, **fields: Any) -> Self:
         """A copy with other values of some fields."""

@@ -80,7 +80,7 @@ def notes(fit: "Fit") -> list[str]:
     """Whatever a user should know before relying on a fit."""
     restarts, facts = fit.restarts, fit.restarts.facts
     found = []
-    if fit.status == Status.MAX_ITER and facts.tol > 0:
+    if fit.status == Status.MAX_ITER and facts.tol > 0 and fit.n_iter > 0:
         found.append(f"Not converged after {text.counted(fit.n_iter, 'step')}; raise max_iter.")
     if fit.status == Status.NON_FINITE:
         found.append("The objective became NaN or infinite; these are the last finite parameters.")

@@ -180,10 +180,14 @@ class Gaussian(GaussianDensity):
         spread = np.broadcast_to(
             form.spread(params.covariances), form.full_shape(*params.means.shape)
         )
-        x = rng.standard_normal((len(z), params.means.shape[1]))
-        if form.correlated:
-            for j, lower in enumerate(np.linalg.cholesky(spread)):
-                x[z == j] = x[z == j] @ lower.T
-        else:
-            x *= np.sqrt(spread)[z]
-        return self.frame.units.to_data(x + params.means[z])
+        roots = np.linalg.cholesky(spread) if form.correlated else np.sqrt(spread)
+        x, units = np.empty((len(z), params.means.shape[1])), self.frame.units
+        for j, (mean, root) in enumerate(zip(params.means, roots, strict=True)):
+            rows = np.flatnonzero(z == j)
+            noise = rng.standard_normal((len(rows), len(mean)))
+            noise = (
+                noise @ (root.T * units.scale) if form.correlated else noise * (root * units.scale)
+            )
+            noise += units.to_data(mean)
+            x[rows] = noise
+        return x

@@ -1,0 +1,41 @@
+"""How much a small fit compiles, and what many fits leave behind."""
+
+import collections
+import gc
+import logging
+import re
+
+import jax
+import numpy as np
+
+import jaxem
+
+rng = np.random.default_rng(0)
+
+
+def table(n):
+    return rng.normal(size=(n, 7)) * rng.uniform(1, 100) + 400 * rng.integers(2, size=(n, 1))
+
+
+def test_a_default_fit_compiles_three_programs_and_a_similar_table_none(caplog):
+    def compiled(x, **options):
+        caplog.clear()
+        with caplog.at_level(logging.DEBUG, "jax._src.interpreters.pxla"):
+            jaxem.fit(jaxem.GaussianMixture(2, "spherical"), x, **options)
+        names = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
+        return collections.Counter(names)
+
+    assert compiled(table(300)) == {"_draw": 1, "_segment": 1, "_move": 1}
+    assert compiled(table(217).astype("float32"), seed=5, tol=1e-3, max_iter=500) == {}
+
+
+def test_many_fits_leave_nothing_behind():
+    def objects_after(fits):
+        for _ in range(fits):
+            x = table(100)
+            jaxem.fit(jaxem.GaussianMixture(2, "spherical"), x, restarts=32).predict(x)
+        gc.collect()
+        return np.array([len(gc.get_objects()), len(jax.live_arrays())])
+
+    before = objects_after(3)
+    assert (objects_after(30) - before < [30, 1]).all()
