@@ -84,6 +84,8 @@ class Model(Module):
     """Whether `OnlineEM` can fit it, which needs the methods under "Minibatches" to be right."""
     takes_labels: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.labels` and `rows.responsibilities`."""
+    any_rows: ClassVar[bool] = False
+    """Whether rows are any pytree of arrays, in which a NaN need not mean a missing cell."""
     takes_tilt: ClassVar[bool] = False
     """Whether `log_partition` honours `rows.tilt`, which annealed, stochastic and hard EM need."""
     linear: ClassVar[bool] = True

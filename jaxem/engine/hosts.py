@@ -87,8 +87,8 @@ def _witnesses(data: Dataset) -> np.ndarray:
     """The positions of each column's extremes and of a gap in it, which a sample may miss."""
     best, where = np.full((3, data.width), -np.inf), np.zeros((3, data.width), int)
     for start, rows in data.scan():
-        x, missing = np.asarray(rows.x, float), np.isnan(rows.x)
-        for i, key in enumerate((np.fmax(x, -np.inf), np.fmax(-x, -np.inf), missing)):
+        x = np.hstack([a.reshape(len(a), -1) for a in jax.tree.leaves(rows.x)], dtype=float)
+        for i, key in enumerate((np.fmax(x, -np.inf), np.fmax(-x, -np.inf), np.isnan(x))):
             better = key.max(axis=0) > best[i]
             best[i, better] = key.max(axis=0)[better]
             where[i, better] = start + key.argmax(axis=0)[better]
@@ -111,10 +111,10 @@ def bind(model: Model, read: Callable[[], Dataset]) -> tuple[Model, Dataset]:
 
     def check() -> tuple:
         data = read()
-        if not isinstance(data.x, np.ndarray | jax.Array | Sliced):
+        if not (model.any_rows or isinstance(data.x, np.ndarray | jax.Array | Sliced)):
             raise ValueError(f"{model.name} cannot be shared among hosts; use jax.local_devices().")
         model.check(data)
-        own.append(data.keep(tables.find_empty(data)[0]))
+        own.append(data if model.any_rows else data.keep(tables.find_empty(data)[0]))
         if not len(own[0]):
             raise ValueError("x has no value at all.")
         return len(own[0]), own[0].total_weight, (data.width, data.columns, data.labels is None)
