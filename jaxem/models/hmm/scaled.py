@@ -7,60 +7,119 @@ leaked moves is below rounding. If not, the value is NaN, and the engine moves t
 safer form.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PyTree
 
-from jaxem.core.numerics import safe_log
+from jaxem.core.numerics import safe_log, tree_take
 from jaxem.core.products import weighted_sums
 from jaxem.families import Family
 from jaxem.models.hmm.forward import Eta, join
 from jaxem.models.hmm.steps import Steps, abreast
 
+States = Float[Array, "k m"]
+"""A value for each state and each of the m pieces, of all sequences, that are walked at once."""
 
-def _times(matrix: Float[Array, "k k"], vectors: Float[Array, "k *rest"]) -> Array:
-    return jnp.tensordot(matrix, vectors, 1)
+
+class _Walk(NamedTuple):
+    """The leaky chain, and the steps that it is to explain."""
+
+    family: Family
+    components: Float[Array, "k f"]
+    initial: Float[Array, " k"]
+    transitions: Float[Array, "k k"]
+    onward: Float[Array, "k k"]
+    """The transpose."""
+    x: Steps
+    since: Int[Array, " m"]
+    """The steps of its sequence before each piece."""
+    left: Int[Array, " m"]
+    """Those from its start on."""
+
+    @property
+    def turns(self) -> tuple[PyTree, Array, Array]:
+        """What the loops scan: each turn's cells, which of them count, and its number."""
+        count = len(self.x.seen)
+        return self.x.cells, self.x.seen.reshape(count, -1), jnp.arange(count, dtype=jnp.int32)
+
+    def logits(self, components: Array, cells: PyTree) -> States:
+        return self.family.log_density(components, self.family.encode(abreast(cells)))
+
+    def odds(self, cells: PyTree, seen: Array) -> tuple[States, Array]:
+        """p(x | state) over its largest value, and the logarithm of that."""
+        logits = jnp.where(seen, self.logits(self.components, cells), 0)
+        peak = logits.max(axis=0)
+        return jnp.exp(logits - peak), peak
 
 
-def _filter(chain: Eta, emit: Callable, x: Steps, since: Array, left: Array, alpha: Array) -> tuple:
-    """The last alpha with the log of all that it was divided by, and the alpha before each step."""
-    rest = (...,) + (None,) * (alpha.ndim - 1)
+def _transfers(walk: _Walk) -> Float[Array, "k k m"]:
+    """`[last state, state before, piece]`: log p(piece, last | before), up to a constant."""
+
+    def odds(t: Array | int) -> Array:
+        return walk.odds(*tree_take(walk.turns[:2], t))[0][:, None]
+
+    def turn(t: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        alpha, scale = carry
+        mass = alpha.sum(axis=0)
+        scale *= mass
+        factors = jax.lax.optimization_barrier((1 / mass, odds(t)))
+        return jnp.tensordot(walk.onward, alpha, 1) * factors[0] * factors[1], scale / scale.max(0)
+
+    # No step is masked, for speed. Padding is a step that says nothing, which changes no sum.
+    first = jnp.where(walk.since == 0, walk.initial[:, None, None], walk.onward[..., None])
+    start = first * odds(0), jnp.ones_like(first[0])
+    alpha, scale = jax.lax.fori_loop(1, len(walk.x.seen), turn, start)
+    return jnp.where(walk.left > 0, safe_log(alpha.astype(float) * scale), 0)
+
+
+def _boundaries(walk: _Walk) -> tuple[States, States]:
+    """Alpha before each piece, and the posterior at its end."""
+    k, (_, pieces, n) = len(walk.initial), walk.x.seen.shape
+    logs = _transfers(walk).reshape(k, k, pieces, n).swapaxes(0, 2)
+    values, slope, before = jax.vjp(join, logs, has_aux=True)
+    first, last = jax.nn.softmax(before, axis=1), slope(jnp.ones_like(values))[0].sum(axis=1)
+    first, last = (a.swapaxes(0, 1).reshape(k, -1) for a in (first, last))
+    return first.astype(walk.initial.dtype), last.astype(walk.initial.dtype)
+
+
+def _filter(walk: _Walk, first: States) -> tuple[Array, States, Float[Array, "turns k m"]]:
+    """log p(piece | the steps before), its last alpha, and a multiple of that before each step."""
 
     def turn(carry: tuple[Array, Array], one: tuple) -> tuple:
         (alpha, total), (cells, seen, t) = carry, one
-        logits = jnp.where(seen.ravel(), emit(chain.components, cells), 0)
-        peak = logits.max(axis=0)
-        odds = jnp.exp(logits - peak).reshape(len(alpha), *[1] * (alpha.ndim - 2), -1)
-        moved = _times(chain.transitions.T, alpha)
-        new = jnp.where(since + t == 0, chain.initial[rest], moved) * odds
-        mass = new.sum(axis=0)
-        total += jnp.where(t < left, jnp.log(mass) + peak, 0)
-        return (jnp.where(t < left, new * (1 / mass), alpha), total), alpha
+        (odds, peak), mass = walk.odds(cells, seen), alpha.sum(axis=0)
+        moved = (walk.onward @ alpha) * jax.lax.optimization_barrier(1 / mass)
+        new = jnp.where(walk.since + t == 0, walk.initial[:, None], moved) * odds
+        total += jnp.where(t < walk.left, jnp.log(mass) + peak, 0)
+        return (jnp.where(t < walk.left, new, alpha), total), alpha
 
-    inputs = x.cells, x.seen, jnp.arange(len(x.seen), dtype=jnp.int32)
-    return jax.lax.scan(turn, (alpha, jnp.zeros(alpha.shape[1:])), inputs)
+    (last, total), before = jax.lax.scan(turn, (first, jnp.zeros(first.shape[1])), walk.turns)
+    mass = last.sum(axis=0)
+    return total + jnp.where(walk.left > 0, jnp.log(mass), 0), last / mass, before
 
 
-def _boundaries(
-    chain: Eta, emit: Callable, x: Steps, since: Array, left: Array, weights: Array
-) -> tuple[Array, ...]:
-    """The value, alpha before each piece, and the weighted posterior at the end of each."""
-    k, (_, pieces, n), dtype = len(chain.initial), x.seen.shape, chain.initial.dtype
-    stay = jnp.broadcast_to(jnp.eye(k, dtype=dtype)[..., None], (k, k, pieces * n))
-    (last, total), _ = _filter(chain, emit, x, since, left, stay)
+def _smooth(walk: _Walk, before: Array, last: States) -> tuple[States, Array, Array]:
+    """From the weighted posterior at the ends: that at the starts, the gradient by the transition
+    probabilities, and the family's statistics."""
 
-    def weighted(logs: Array) -> tuple[Array, Array]:
-        values, before = join(logs)
-        return values @ weights, before
+    def turn(carry: tuple[Array, Array, Array], one: tuple) -> tuple:
+        (shares, pairs, sums), (alpha, cells, seen, t) = carry, one
+        counted = jnp.where(seen, shares, 0)
+        features = walk.family.shared_features(walk.family.encode(abreast(cells)), alpha.dtype)
+        if features is None:
+            sums += jax.vjp(lambda eta: walk.logits(eta, cells), walk.components)[1](counted)[0]
+        else:
+            sums += weighted_sums(counted, features)
+        moves = (t < walk.left) & (walk.since + t > 0)
+        ratios = jnp.where(moves, shares / (walk.onward @ alpha), 0)
+        shares = jnp.where(moves, alpha * (walk.transitions @ ratios), shares)
+        return (shares, pairs + alpha @ ratios.T, sums), None
 
-    logs = (safe_log(last) + total).reshape(k, k, pieces, n).swapaxes(0, 2)
-    (value, before), pairs = jax.value_and_grad(weighted, has_aux=True)(logs)
-    ends = jax.nn.softmax(before, axis=1), pairs.sum(axis=1)
-    return value, *(end.swapaxes(0, 1).reshape(k, -1).astype(dtype) for end in ends)
+    start = last, jnp.zeros(walk.transitions.shape), jnp.zeros(walk.components.shape)
+    return jax.lax.scan(turn, start, (before, *walk.turns), reverse=True)[0]
 
 
 def statistics(family: Family, eta: Eta, x: Steps, weights: Array) -> tuple[Array, Eta]:
@@ -69,40 +128,21 @@ def statistics(family: Family, eta: Eta, x: Steps, weights: Array) -> tuple[Arra
     limits = np.finfo(dtype)
     leak = float(np.sqrt(limits.tiny / limits.eps))
     initial, transitions = (jnp.exp(logs.astype(float)) for logs in eta[:2])
-    chain = Eta((initial + leak).astype(dtype), (transitions + leak).astype(dtype), eta.components)
+    opening, moves = ((p + leak).astype(dtype) for p in (initial, transitions))
     since = jnp.repeat(turns * jnp.arange(pieces, dtype=jnp.int32), n)
     left = jnp.tile(x.lengths, pieces) - since
+    # The barrier keeps the transpose out of the products, which it makes five times slower.
+    onward = jax.lax.optimization_barrier(moves.T)
+    walk = _Walk(family, eta.components, opening, moves, onward, x, since, left)
     # Relative, so that no scale of the weights underflows.
     unit = jnp.maximum(weights.max(), np.finfo(weights.dtype).tiny)
-    weights = weights / unit
+    relative = jnp.tile(weights / unit, pieces)
 
-    def emit(components: Array, cells: Any) -> Array:
-        return family.log_density(components, family.encode(abreast(cells)))
-
-    if pieces == 1:
-        (last, totals), before = _filter(chain, emit, x, since, left, jnp.ones((k, n), dtype))
-        value, shares = totals @ weights, last * weights.astype(dtype)
-    else:
-        value, first, shares = _boundaries(chain, emit, x, since, left, weights)
-        before = _filter(chain, emit, x, since, left, first)[1]
-
-    def turn_back(carry: tuple[Array, Array, Array], one: tuple) -> tuple:
-        (shares, pairs, sums), (alpha, cells, seen, t) = carry, one
-        counted = jnp.where(seen.ravel(), shares, 0)
-        features = family.shared_features(family.encode(abreast(cells)), dtype)
-        if features is None:
-            sums += jax.vjp(lambda eta: emit(eta, cells), eta.components)[1](counted)[0]
-        else:
-            sums += weighted_sums(counted, features)
-        moves = (t < left) & (since + t > 0)
-        ratios = jnp.where(moves, shares / _times(chain.transitions.T, alpha), 0)
-        shares = jnp.where(moves, alpha * _times(chain.transitions, ratios), shares)
-        return (shares, pairs + alpha @ ratios.T, sums), None
-
-    inputs = before, x.cells, x.seen, jnp.arange(turns, dtype=jnp.int32)
-    nothing = jnp.zeros((k, k)), jnp.zeros(eta.components.shape)
-    (shares, pairs, sums), _ = jax.lax.scan(turn_back, (shares, *nothing), inputs, reverse=True)
-    firsts = shares[:, :n].sum(axis=1, dtype=float) / chain.initial
-    sound = leak * (firsts.sum() + pairs.sum()) <= limits.eps * (x.lengths @ weights)
+    first, ends = _boundaries(walk) if pieces > 1 else (jnp.full((k, n), 1 / k, dtype), 0)
+    values, last, before = _filter(walk, first)
+    last = jnp.where(left <= turns, last, ends) * relative.astype(dtype)
+    shares, pairs, sums = _smooth(walk, before, last)
+    firsts = shares[:, :n].sum(axis=1, dtype=float) / opening
+    sound = leak * (firsts.sum() + pairs.sum()) <= limits.eps * (x.lengths @ relative[:n])
     stats = Eta(unit * initial * firsts, unit * transitions * pairs, unit * sums)
-    return jnp.where(sound, unit * value, jnp.nan), stats
+    return jnp.where(sound, unit * (values @ relative), jnp.nan), stats
