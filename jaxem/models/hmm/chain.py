@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -44,20 +45,24 @@ def best_probabilities(counts: Array, last: Array, prior: Dirichlet | None) -> A
     return _off_zero(safe_divide(counts, counts.sum(axis=-1, keepdims=True), last), last > 0)
 
 
-def occupancy(params: HMMParams, horizon: float) -> np.ndarray:
+def occupancy(params: HMMParams, horizon: float) -> Any:
     """`[..., k]`: the share of about `horizon` steps that the chain spends in each state."""
-    shares, leap = np.asarray(params.initial)[..., None, :], np.asarray(params.transitions)
+    shares, leap = params.initial[..., None, :], params.transitions
     for _ in range(int(np.ceil(np.log2(max(horizon, 1))))):
         shares, leap = (shares + shares @ leap) / 2, leap @ leap
         leap /= leap.sum(axis=-1, keepdims=True)
     return shares[..., 0, :]
 
 
-def draw_path(rng: np.random.Generator, params: HMMParams, n: int) -> np.ndarray:
-    """The states of n steps."""
+def draw_paths(rng: np.random.Generator, params: HMMParams, lengths: Iterable[int]) -> np.ndarray:
+    """The states of sequences of these lengths, one after another."""
     cumulative = np.vstack([params.transitions, params.initial]).cumsum(axis=1)
     rows = (cumulative / cumulative[:, -1:]).tolist()
-    path = itertools.accumulate(
-        rng.random(n).tolist(), lambda state, u: bisect.bisect(rows[state], u), initial=-1
-    )
-    return np.fromiter(path, int, n + 1)[1:]
+
+    def draw(n: int) -> np.ndarray:
+        path = itertools.accumulate(
+            rng.random(n).tolist(), lambda state, u: bisect.bisect(rows[state], u), initial=-1
+        )
+        return np.fromiter(path, int, n + 1)[1:]
+
+    return np.concatenate(list(map(draw, lengths)))

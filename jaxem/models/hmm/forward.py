@@ -16,8 +16,8 @@ from jaxem.core.numerics import LOG_ZERO, log_sum_exp
 from jaxem.core.tilts import Tilt
 from jaxem.models.hmm.steps import in_time
 
-# Pieces cost k times the exponentials, which on a CPU beats a long loop only up to this k.
-MAX_PIECEWISE_STATES = 5
+# Pieces cost k times the exponentials and the memory. That pays only where a turn is a launch.
+MAX_PIECEWISE_STATES = 16
 
 SumOut: TypeAlias = Callable[[Array, Any], Array]
 """Sums out the first axis, for the latent value at a position."""
@@ -29,6 +29,11 @@ class Eta(NamedTuple):
     initial: Float[Array, " k"]
     transitions: Float[Array, "k k"]
     components: Float[Array, "k f"]
+
+
+def by_pieces(k: int, pieces: int) -> bool:
+    """Whether to walk the pieces side by side, and not one after another."""
+    return pieces > 1 and k <= MAX_PIECEWISE_STATES and jax.default_backend() != "cpu"
 
 
 def _plain_sum(logits: Array, _position: Any) -> Array:
@@ -83,7 +88,7 @@ def log_likelihoods(
     """Sum the states out of each sequence, given log p(x | state) at each step."""
     turns, k, pieces, n = logits.shape
     sum_out, steps = _plain_sum if tilt is None else tilt.sum_out, turns * pieces
-    if pieces == 1 or k > MAX_PIECEWISE_STATES:
+    if not by_pieces(k, pieces):
         step = functools.partial(_advance, eta, lengths, sum_out)
         inputs = in_time(logits), jnp.arange(steps)
         last, total, _ = _walk(step, jnp.zeros((k, n), logits.dtype), inputs)

@@ -23,6 +23,7 @@ from jaxem.models.hmm.chain import HMMParams
 from jaxem.models.hmm.density import HMMDensity
 from jaxem.models.hmm.sequences import Runs, read_sequences
 from jaxem.models.hmm.steps import Steps
+from jaxem.models.moves import split_and_merge
 
 # The steps in a chunk when states are counted.
 COUNTED_STEPS = 1 << 16
@@ -71,6 +72,15 @@ class HMM(HMMDensity):
         self, key: PRNGKeyArray, rows: Rows, strategy: Array, given: HMMParams | None
     ) -> HMMParams:
         return starts.start(self.family, key, rows, strategy, self.active(given), given)
+
+    def moves(
+        self, rng: np.random.Generator, data: Dataset, leaders: HMMParams, count: int
+    ) -> tuple[HMMParams, np.ndarray]:
+        return split_and_merge(self, rng, data, leaders, count)
+
+    def move(self, key: PRNGKeyArray, rows: Rows, parent: HMMParams) -> HMMParams:
+        """A start like `parent`, but for one state."""
+        return starts.move(self.family, key, rows, self.active(self.fixed), parent)
 
     def init(self, key: PRNGKeyArray, x: Any) -> HMMParams:
         runs = read_sequences(x, self.family, self.k).x
@@ -125,7 +135,7 @@ class HMM(HMMDensity):
         (_, turns, pieces), k = x.seen.shape, self.k
         step = self.family.cost(jax.tree.map(lambda a: a[:, 0, :, 0], x.cells), k, anchored)
         if anchored:
-            own = 2 * k * k * (k if pieces > 1 and k <= forward.MAX_PIECEWISE_STATES else 1)
+            own = 2 * k * k * (k if forward.by_pieces(k, pieces) else 1)
         else:
             own = k * k if pieces > 1 else 0
         flops = step.flops + 2 * k * k * (4 + k * (pieces > 1))
@@ -182,7 +192,7 @@ class HMM(HMMDensity):
         return self.describe_components(params, names, **shown)
 
     def sample(self, rng: np.random.Generator, params: HMMParams, n: int) -> tuple[Any, np.ndarray]:
-        path = chain.draw_path(rng, params, n)
+        path = chain.draw_paths(rng, params, [n])
         return self.family.sample(rng, params.components, path), path
 
     def simulate(self, rng: np.random.Generator, params: HMMParams, data: Any) -> Dataset | None:

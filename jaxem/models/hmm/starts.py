@@ -9,13 +9,17 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxem.core.chunks import Rows
 from jaxem.core.numerics import safe_divide
 from jaxem.families import Family
-from jaxem.models import seeding
-from jaxem.models.hmm.chain import HMMParams
+from jaxem.models import moves, seeding
+from jaxem.models.hmm.chain import HMMParams, occupancy
 
 STRATEGIES = (*seeding.STRATEGIES, "segments")
 SEGMENTS = STRATEGIES.index("segments")
 # The chance of keeping a state, beyond that of drawing it again, is at most this.
 MAX_STAY = 0.95
+# A move gives this share of each row of the chain to all states evenly, as the mover is new.
+LOOSENED = 0.25
+# The steps over which a move judges the states' sizes.
+HORIZON = 256
 
 
 class Seeds(NamedTuple):
@@ -63,6 +67,22 @@ def start(
     # From independent states, one step of EM counts the partition's own moves. States that differ
     # little in any one step are told apart only by a chain that already keeps them.
     stay = MAX_STAY * jnp.sqrt(uniform[k + 1, 0])
-    moves = (0.1 + uniform[:k]) * active
-    transitions = stay * jnp.eye(k) + (1 - stay) * moves / moves.sum(axis=1, keepdims=True)
+    odds = (0.1 + uniform[:k]) * active
+    transitions = stay * jnp.eye(k) + (1 - stay) * odds / odds.sum(axis=1, keepdims=True)
     return HMMParams(active / active.sum(), transitions, family.start(x, shares))
+
+
+def move(
+    family: Family, key: PRNGKeyArray, rows: Rows, active: Bool[Array, " k"], parent: HMMParams
+) -> HMMParams:
+    """A start like `parent`, but for one state, which is put among other steps."""
+
+    def loosened(p: Array) -> Array:
+        allowed = (p > 0).astype(p.dtype)
+        return (1 - LOOSENED) * p + LOOSENED * allowed / allowed.sum(axis=-1, keepdims=True)
+
+    x, sizes = family.encode(rows.x.cells), occupancy(parent, HORIZON) + 1 / HORIZON
+    logits = moves.rough_density(family, family.natural(parent.components), x)
+    shares = moves.relocate(key, family.embed(x), rows, logits + jnp.log(sizes)[:, None], active)
+    components = family.start(x, shares)
+    return HMMParams(loosened(parent.initial), loosened(parent.transitions), components)
