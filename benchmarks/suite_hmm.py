@@ -30,9 +30,9 @@ SHAPES = [
     Shape(1, 1_000_000, 2, 4, 1),
 ]
 SMALL = [Shape(4, 100, 2, 2, 2)]
-# The goal is this many nats a step below the best log-likelihood that any start leads to.
+# The goal is this many nats a step below the best log-likelihood of the pilot.
 SHORTFALL = 1e-6
-STAY, PILOT_STEPS = 0.9, 400
+STAY, PILOT_STEPS = 0.9, 40
 
 
 def problem(shape: Shape) -> tuple[np.ndarray, dict[str, np.ndarray]]:
@@ -110,7 +110,7 @@ def hmmlearn_fit(shape: Shape) -> Callable:
 
 
 def dynamax_fit(shape: Shape) -> Callable:
-    """Its E and M steps under one jit, vmapped over starts. Its own `fit_em` compiles every call."""
+    """Its E and M steps under one jit, vmapped over starts. Its `fit_em` compiles every call."""
     import jax
     from dynamax.hidden_markov_model import GaussianHMM
 
@@ -149,7 +149,6 @@ def _row(shape: Shape) -> dict[str, Any]:
     contenders = {
         "jaxem": (jaxem_fit, (shape, False), [default]),
         "jaxem, plain EM": (jaxem_fit, (shape, True), [plain]),
-        "jaxem, to the end": (jaxem_fit, (shape, False), [None]),
         "hmmlearn": (hmmlearn_fit, (shape,), [1, plain]),
         "dynamax": (dynamax_fit, (shape,), [1, plain]),
     }

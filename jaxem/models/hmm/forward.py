@@ -40,6 +40,12 @@ def _plain_sum(logits: Array, _position: Any) -> Array:
     return log_sum_exp(logits)
 
 
+def _tilted_sum(tilt: Tilt, logits: Array, position: Any) -> Array:
+    # A state that cannot be reached has only vast logits, whose multiples would not cancel.
+    peak = jax.lax.stop_gradient(logits.max(axis=0))
+    return tilt.sum_out(logits - peak, position) + peak
+
+
 def _walk(step: Callable, alpha: Array, inputs: Any) -> tuple[Array, Array, Array]:
     """Scan `step`. Returns the last alpha, the total that was taken off it, and the earlier ones.
 
@@ -87,7 +93,8 @@ def log_likelihoods(
 ) -> Float[Array, " n"]:
     """Sum the states out of each sequence, given log p(x | state) at each step."""
     turns, k, pieces, n = logits.shape
-    sum_out, steps = _plain_sum if tilt is None else tilt.sum_out, turns * pieces
+    sum_out = _plain_sum if tilt is None else functools.partial(_tilted_sum, tilt)
+    steps = turns * pieces
     if not by_pieces(k, pieces):
         step = functools.partial(_advance, eta, lengths, sum_out)
         inputs = in_time(logits), jnp.arange(steps)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -70,6 +70,8 @@ class Sequences(Dataset):
 
     single: bool = False
     """Whether the caller gave one sequence, and not a list."""
+
+    row_name: ClassVar[str] = "sequence"
 
     @property
     def _in_use(self) -> Runs:

@@ -17,7 +17,7 @@ from jaxem.core.chunks import round_up
 from jaxem.core.numerics import namespace
 
 # Another shape costs a compile, so it must spare this many padded steps, and this share of all.
-MIN_SPARED, MIN_SPARED_SHARE = 1 << 15, 0.25
+MIN_SPARED, MIN_SPARED_SHARE = 1 << 15, 0.4
 # Sequences are cut if fewer than this many fit side by side, in this many floats.
 FEW_ABREAST, ROOM = 32, 8e6
 # A piece costs k^3 a step, which beats the loop's overhead up to this k and from this length.
