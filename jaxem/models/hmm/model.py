@@ -199,9 +199,10 @@ class HMM(HMMDensity):
         sizes = (data.x.observed if data.kept is None else data.x.observed[data.kept]).astype(float)
         if sizes.sum() ** 2 / (sizes**2).sum() >= RESAMPLED_SEQUENCES:
             return None
-        path = np.concatenate([chain.draw_path(rng, params, n) for n in data.x.lengths])
+        model, params = self.for_scoring(params)
+        path = chain.draw_paths(rng, params, data.x.lengths)
         try:
-            cells = self.family.read(self.family.sample(rng, params.components, path)).x
+            cells = model.family.read(model.family.sample(rng, params.components, path)).x
         except (ValueError, NotImplementedError):
             raise ValueError(
                 f"{self.name} cannot draw sequences, and there are too few to resample (under "
