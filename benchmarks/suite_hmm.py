@@ -83,14 +83,16 @@ def pilot(shape: Shape) -> tuple[float, int, int]:
     return goal, default, plain
 
 
-def jaxem_fit(shape: Shape, plain: bool) -> Callable:
+def jaxem_fit(shape: Shape) -> Callable:
     x, starts = problem(shape)
-    return lambda steps: _fit(x, starts, plain, max_iter=steps).log_likelihood
+    return lambda steps: _fit(x, starts, max_iter=steps).log_likelihood
 
 
 def hmmlearn_fit(shape: Shape) -> Callable:
     from hmmlearn.hmm import GaussianHMM
+    from threadpoolctl import threadpool_limits
 
+    threadpool_limits(1)  # Its products are so small that threads only slow it down.
     x, starts = problem(shape)
     table, lengths = x.reshape(-1, shape.d).astype(float), [shape.steps] * shape.sequences
     # "scaling" is the faster of its two forms, though not the default.
@@ -103,7 +105,8 @@ def hmmlearn_fit(shape: Shape) -> Callable:
         return model.startprob_, model.transmat_, model.means_, model.covars_
 
     def call(steps: int) -> Callable:
-        ends = [one(steps, *start) for start in zip(*starts.values(), strict=True)]
+        every = list(zip(*starts.values(), strict=True))
+        ends = [one(steps, *start) for start in (every if steps > 1 else every[:1])]
         return lambda: _score(x, *zip(*ends, strict=True)) if steps > 1 else math.nan
 
     return call
@@ -147,8 +150,7 @@ def _row(shape: Shape) -> dict[str, Any]:
     goal, default, plain = pilot(shape)
     # A peer's first call, of one step, warms it up.
     contenders = {
-        "jaxem": (jaxem_fit, (shape, False), [default]),
-        "jaxem, plain EM": (jaxem_fit, (shape, True), [plain]),
+        "jaxem": (jaxem_fit, (shape,), [default]),
         "hmmlearn": (hmmlearn_fit, (shape,), [1, plain]),
         "dynamax": (dynamax_fit, (shape,), [1, plain]),
     }
@@ -163,7 +165,7 @@ def _row(shape: Shape) -> dict[str, Any]:
         **{f"x {name}": seconds[name] / seconds["jaxem"] for name in ("hmmlearn", "dynamax")},
         "short of the goal": ", ".join(f"{n} by {v:.3g}" for n, v in short.items() if v > 0),
         "compile s": timings["jaxem"].first_seconds - seconds["jaxem"],
-        "ok": all(short[name] <= 0 for name in last if name.startswith("jaxem")),
+        "ok": short["jaxem"] <= 0,
     }
 
 
