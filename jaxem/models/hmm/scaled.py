@@ -96,6 +96,7 @@ def _filter(walk: _Walk, first: States) -> tuple[Array, States, Float[Array, "tu
         total += jnp.where(t < walk.left, jnp.log(mass) + peak, 0)
         return (jnp.where(t < walk.left, new, alpha), total), alpha
 
+    before: Array
     (last, total), before = jax.lax.scan(turn, (first, jnp.zeros(first.shape[1])), walk.turns)
     mass = last.sum(axis=0)
     return total + jnp.where(walk.left > 0, jnp.log(mass), 0), last / mass, before
