@@ -1,12 +1,22 @@
 """A file's cells before any column is chosen, whatever its format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxem.cli.options import LAST_ROW
+
+
+class Dialect(NamedTuple):
+    """How a text file is written, so that whatever opens it will open the output too."""
+
+    sep: str = ","
+    decimal: str = "."
+    encoding: str = "utf-8"
+    nameless: frozenset[str] = frozenset()
+    """The columns whose cell in the header is empty."""
 
 
 class Cells(NamedTuple):
@@ -20,6 +30,9 @@ class Cells(NamedTuple):
     decimal: str = "."
     has_header: bool = True
     notes: Sequence[str] = ()
+    dialect: Dialect = Dialect()
+    verbatim: Callable[[], pd.DataFrame] | None = None
+    """For a text file: `frame` with every cell as it was written."""
 
 
 def distinct_names(names: Iterable[object]) -> list[str]:

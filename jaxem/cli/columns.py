@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxem.cli import spelling
-from jaxem.cli.cells import Cells
+from jaxem.cli.cells import Cells, distinct_names
 from jaxem.cli.options import ReadOptions
 from jaxem.core import text
 
@@ -112,12 +112,26 @@ def _expand(lists: Sequence[str], names: list[str], option: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def _find_fitted(names: list[str], fitted: Sequence[str]) -> list[str]:
+    """The table's names for a fit's columns."""
+    wanted, there = distinct_names(fitted), set(names)
+    if lacking := [repr(name) for name in wanted if name not in there]:
+        raise ValueError(
+            f"the fit needs the column{'s' * (len(lacking) > 1)} {text.listing(lacking)}, but the "
+            f"table has {text.listing(names, 12)}; if the names differ, say --columns with the "
+            f"table's names for {text.listing(wanted, 12)}, in that order."
+        )
+    return wanted
+
+
 def select(names: list[str], options: ReadOptions) -> tuple[list[str], str | None, dict[str, str]]:
     """The columns that the options leave in, the weights column, and why the others are out."""
     weights = None
     if options.weights is not None:
         weights = names[_look_up(options.weights, names, "--weights")]
     chosen = _expand(options.columns, names, "--columns") or names
+    if options.fitted and (not options.columns or set(chosen) == set(options.fitted)):
+        chosen = _find_fitted(names, options.fitted)
     wanted = {*chosen, weights}
     left_out = {name: "not chosen" for name in names if name not in wanted}
     excluded = _expand(options.exclude, names, "--exclude")

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jaxem
-from jaxem.cli import fit, optima
+from jaxem.cli import choose, optima, predict
 
 # A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args)`.
-SUBCOMMANDS = {"fit": fit, "optima": optima}
+SUBCOMMANDS = {"fit": choose, "predict": predict, "optima": optima}
 
 BAD_INPUT, BAD_USAGE = 1, 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.

@@ -76,7 +76,8 @@ def _read_vocabulary(name: str, encoding: str | None, shape: tuple[int, int]) ->
     return [line.strip() for line in lines]
 
 
-def _from_table(table: Table) -> sparse.csr_array:
+def from_table(table: Table) -> sparse.csr_array:
+    """The counts in a table, or an error that names the first cell that is not one."""
     x = table.x[:]
     for position, j in np.argwhere(~(x >= 0))[:1]:
         what = "no count" if np.isnan(x[position, j]) else f"{x[position, j]:g}"
@@ -101,7 +102,7 @@ def read_counts(
         elif transpose:
             raise ValueError("--transpose applies only to a sparse matrix.")
         else:
-            x, words = _from_table(table), table.columns
+            x, words = from_table(table), table.columns
     if vocabulary is not None:
         with files.naming(vocabulary):
             words = _read_vocabulary(vocabulary, options.encoding, x.shape)

@@ -1,6 +1,8 @@
 """CSV, TSV and other delimited text, parsed by pandas."""
 
+import codecs
 import csv
+import functools
 import io
 import re
 
@@ -8,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxem.cli import layout
-from jaxem.cli.cells import Cells, among, check_spans, distinct_names
+from jaxem.cli.cells import Cells, Dialect, among, check_spans, distinct_names
 from jaxem.cli.options import ReadOptions
 
 # What pandas and readr call a column without a name, which stays when the table is saved again.
@@ -92,6 +94,7 @@ def read_cells(content: bytes, options: ReadOptions, missing: frozenset[str]) ->
     """The cells below the header. Columns that are not plainly numbers stay text."""
     csv.field_size_limit(LONGEST_CELL)
     text = decode(content, options.encoding)
+    encoding = options.encoding or ("utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8")
     found = layout.settle(text, options, missing)
     content = (layout.for_parser(text, found.sep).removesuffix("\n") + "\n").encode()
     del text
@@ -101,21 +104,21 @@ def read_cells(content: bytes, options: ReadOptions, missing: frozenset[str]) ->
     wanted = (numbers >= found.first) & (counts > 0) & ~among(numbers, options.skip_rows)
     if not wanted.any():
         raise ValueError("there are no rows of data.")
+    parse = functools.partial(
+        pd.read_csv,
+        sep=found.sep,
+        decimal=found.decimal,
+        header=None,
+        names=range(counts[wanted].max()),
+        skiprows=np.flatnonzero(~wanted),
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        keep_default_na=False,
+        low_memory=False,
+    )
     try:
-        frame = pd.read_csv(
-            io.BytesIO(content),
-            sep=found.sep,
-            decimal=found.decimal,
-            header=None,
-            names=range(counts[wanted].max()),
-            skiprows=np.flatnonzero(~wanted),
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            na_values=["", "NA", "NaN", "nan"],
-            keep_default_na=False,
-            low_memory=False,
-            **EXACT_FLOATS,
-        ).set_axis(numbers[wanted])
+        gaps = ["", "NA", "NaN", "nan"]
+        frame = parse(io.BytesIO(content), na_values=gaps, **EXACT_FLOATS).set_axis(numbers[wanted])
     except ValueError:
         _count_cells(content, found.sep, strict=True)
         raise
@@ -133,11 +136,19 @@ def read_cells(content: bytes, options: ReadOptions, missing: frozenset[str]) ->
     notes = [f"the header is row {found.header}"] * (found.header > 1)
     notes += [f"no header, and the data begin at row {found.first}"] * (not found.header)
     notes += ["decimal commas"] * (found.decimal == ",")
+    unnamed = frozenset(made for made, name in zip(distinct, names, strict=True) if not name)
+
+    def verbatim() -> pd.DataFrame:
+        cells = parse(io.BytesIO(content), dtype=str, na_values=[""])
+        return cells.reindex(columns=range(len(names))).set_axis(distinct, axis=1)
+
     return Cells(
         frame.iloc[:, : len(names)].set_axis(distinct, axis=1),
-        frozenset(made for made, name in zip(distinct, names, strict=True) if not name),
+        unnamed,
         distinct[: next((j for j, name in enumerate(names) if name), 0)],
         found.decimal,
         bool(found.header),
         notes,
+        Dialect(found.sep, found.decimal, encoding, unnamed if found.header else frozenset()),
+        verbatim,
     )

@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import gzip
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -56,6 +57,15 @@ def naming(name: str) -> Iterator[None]:
         raise ValueError(f"{label(name)}: {error}") from None
 
 
+@contextlib.contextmanager
+def naming_data(name: str) -> Iterator[None]:
+    """The library calls the data by its argument's name; call them by the file's."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(re.sub(r"^(x|counts)(?= )", lambda _: label(name), str(error))) from None
+
+
 def read_bytes(name: str) -> bytes:
     """A file's content, unpacked if its name says that it is compressed."""
     if name == STANDARD_INPUT:
@@ -88,12 +98,18 @@ def _from_frame(frame: pd.DataFrame, options: ReadOptions) -> Cells:
     return Cells(frame, row_labels=names[:levels])
 
 
-def _read_parquet(name: str) -> pd.DataFrame:
-    Path(name).stat()
+def parquet() -> Any:
+    """pyarrow, with its Parquet module."""
     try:
         import pyarrow.parquet
     except ImportError:
-        raise ValueError("reading Parquet needs pyarrow: pip install pyarrow") from None
+        raise ValueError("Parquet needs pyarrow: pip install pyarrow") from None
+    return pyarrow
+
+
+def _read_parquet(name: str) -> pd.DataFrame:
+    Path(name).stat()
+    pyarrow = parquet()
     try:
         return pyarrow.parquet.read_table(Path(name)).to_pandas()
     except (pyarrow.ArrowException, OSError) as error:
@@ -138,6 +154,9 @@ def _from_array(array: np.ndarray, options: ReadOptions) -> Table:
         None if weights is None else np.array(array[:, names.index(weights)], np.float64),
         weights,
         left_out,
+        own=lambda rows: pd.DataFrame(
+            array[rows].astype(array.dtype.newbyteorder("=")), columns=names
+        ),
     )
 
 

@@ -1,11 +1,10 @@
-"""Fit a model to a file, and print a summary."""
+"""What the subcommands that fit share: their options, reading, fitting and showing."""
 
 import argparse
 import dataclasses
-import re
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jaxem
 from jaxem.cli import cache, models, options
@@ -15,20 +14,12 @@ if TYPE_CHECKING:
     from jaxem.cli.counts import Counts
     from jaxem.cli.table import Table
 
-EXAMPLES = """\
-examples:
-  jaxem fit penguins.csv -k 3
-  jaxem fit survey.tsv -k 4 --columns age:income --weights n --covariance diag --json
-  jaxem fit vectors.npy -k 100 --model kmeans
-  jaxem fit counts.npz -k 20 --model lda --vocabulary words.txt
-"""
 FIT_OPTIONS = ("restarts", "seed", "max_iter", "tol")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options."""
+def add_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    """Declare the options, for one model or for `several` to choose among."""
     parser.usage = "%(prog)s FILE -k K [options]"
-    parser.epilog = EXAMPLES
     parser.add_argument(
         "file",
         metavar="FILE",
@@ -36,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "for topic models, also SciPy .npz or Matrix Market .mtx",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every parameter")
-    models.add_arguments(parser)
+    models.add_arguments(parser, several)
     add = parser.add_argument_group("search").add_argument
     add("--restarts", type=at_least(1), metavar="N", help="run exactly this many starts to the end")
     add("--seed", type=at_least(0), metavar="N", help="the seed of the starts (default: 0)")
@@ -46,23 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_arguments(parser)
 
 
-def _fit(args: argparse.Namespace, choice: models.Choice, source: "Table | Counts") -> "jaxem.Fit":
+def call(
+    function: Callable, model: Any, source: "Table | Counts", args: argparse.Namespace, **more: Any
+) -> Any:
+    """`jaxem.fit` or `jaxem.select` on what was read, with the options of the command line."""
     from jaxem.cli import files
     from jaxem.cli.table import Table
     from jaxem.core.data import Dataset
 
-    cache.configure(not args.no_cache)
-    model = models.build(choice, args)
     x = Dataset(source.x, tuple(source.columns)) if isinstance(source, Table) else source.x
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), files.naming_data(args.file):
         # The summary and the JSON both hold the notes.
         warnings.simplefilter("ignore", jaxem.FitWarning)
-        try:
-            return jaxem.fit(model, x, weights=source.weights, **models.given(args, FIT_OPTIONS))
-        except ValueError as error:
-            # The library calls the data by its argument's name.
-            name = files.label(args.file)
-            raise ValueError(re.sub(r"^(x|counts)(?= )", lambda _: name, str(error))) from None
+        return function(model, x, weights=source.weights, **models.given(args, FIT_OPTIONS), **more)
 
 
 def _with_words(fit: "jaxem.Fit", words: Sequence[str] | None) -> "jaxem.Fit":
@@ -71,10 +58,8 @@ def _with_words(fit: "jaxem.Fit", words: Sequence[str] | None) -> "jaxem.Fit":
     return dataclasses.replace(fit, restarts=dataclasses.replace(fit.restarts, facts=facts))
 
 
-def read_and_fit(
-    args: argparse.Namespace, choice: models.Choice
-) -> "tuple[Table | Counts, jaxem.Fit]":
-    """Read the file, say what was read, and fit."""
+def read(args: argparse.Namespace, choice: models.Choice) -> "Table | Counts":
+    """Read the file, say what was read, and make ready to fit."""
     from jaxem.cli import counts, files
 
     source: Table | Counts
@@ -86,8 +71,19 @@ def read_and_fit(
         source = files.read_table(args.file, ReadOptions.of(args))
     if not args.json:
         print(*source.describe(), "", sep="\n", flush=True)
-    fit = _fit(args, choice, source)
-    return source, _with_words(fit, source.vocabulary) if isinstance(source, counts.Counts) else fit
+    cache.configure(not args.no_cache)
+    return source
+
+
+def read_and_fit(
+    args: argparse.Namespace, choice: models.Choice
+) -> "tuple[Table | Counts, jaxem.Fit]":
+    """`read`, and fit one model."""
+    from jaxem.cli.counts import Counts
+
+    source = read(args, choice)
+    fit = call(jaxem.fit, models.build(choice, args), source, args)
+    return source, _with_words(fit, source.vocabulary) if isinstance(source, Counts) else fit
 
 
 def as_record(fit: "jaxem.Fit", choice: models.Choice, args: argparse.Namespace) -> dict:
@@ -107,15 +103,3 @@ def show(fit: "jaxem.Fit", args: argparse.Namespace) -> None:
         print()
         for j, words in enumerate(fit.top_words(n=args.top)):
             print(f"Topic {j}:", ", ".join(map(str, words)))
-
-
-def run(args: argparse.Namespace) -> None:
-    """Read, fit and print."""
-    choice = models.choose(args)
-    source, fit = read_and_fit(args, choice)
-    if args.json:
-        from jaxem.cli import report
-
-        print(report.as_json({"data": source.record(), **as_record(fit, choice, args)}))
-    else:
-        show(fit, args)

@@ -66,22 +66,27 @@ class ReadOptions:
     thousands: str | None = None
     header: int | None = None
     encoding: str | None = None
+    fitted: Sequence[str] = ()
+    """The names of a saved fit's columns, which are then the ones to read."""
+    every_row: bool = False
+    """Whether the rows are to be written out again, so that none is left out."""
 
     @classmethod
     def of(cls, args: argparse.Namespace) -> Self:
         """The options on a parsed command line."""
-        values = {field.name: getattr(args, field.name) for field in dataclasses.fields(cls)}
+        values = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in values.items() if value is not None})
 
     def refuse_all_but(self, allowed: Sequence[str], what: str) -> None:
         """Raise for an option that was given and has no meaning for `what`."""
+        allowed = (*allowed, "fitted", "every_row")
         for field in dataclasses.fields(self):
             if field.name not in allowed and getattr(self, field.name) != field.default:
                 raise ValueError(f"--{field.name.replace('_', '-')} does not apply to {what}.")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the fields of `ReadOptions`."""
+def add_arguments(parser: argparse.ArgumentParser, fitting: bool = True) -> None:
+    """Declare the options in `ReadOptions`."""
     add = parser.add_argument_group(
         "columns and rows", "Rows are numbered as in a spreadsheet: the file's first line is row 1."
     ).add_argument
@@ -90,10 +95,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--columns",
         action="append",
         metavar="NAMES",
-        help="the columns to use, such as a,b,c or first:last (default: the numeric ones)",
+        help="the columns to use, such as a,b,c or first:last "
+        f"(default: {'the numeric ones' if fitting else 'those of the fit'})",
     )
     add("-x", "--exclude", action="append", metavar="NAMES", help="columns to leave out")
-    add("-w", "--weights", metavar="NAME", help="a column of row weights; 2 is the row twice")
+    if fitting:
+        add("-w", "--weights", metavar="NAME", help="a column of row weights; 2 is the row twice")
     add(
         "--skip-rows",
         type=_rows,

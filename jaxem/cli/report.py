@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxem.engine.results import Fit
+from jaxem.study.comparison import Selection
 
 
 def _plain(value: Any) -> Any:
@@ -40,6 +41,16 @@ def of_fit(fit: Fit, scores: tuple[str, ...]) -> dict[str, Any]:
         },
         "notes": fit.notes,
         "params": fit.params,
+    }
+
+
+def of_selection(selection: Selection) -> dict[str, Any]:
+    """The table, with an object for each model."""
+    return {
+        "criterion": selection.criterion,
+        "best": selection.index,
+        "table": selection.table.to_dict("records"),
+        "notes": selection.notes,
     }
 
 

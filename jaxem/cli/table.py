@@ -1,14 +1,15 @@
 """The numbers to fit, with an account of which of a file's columns and rows they are."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxem.cli import columns, guards
-from jaxem.cli.cells import Cells, list_rows
+from jaxem.cli.cells import Cells, Dialect, list_rows
 from jaxem.cli.options import ReadOptions
 from jaxem.core import text
 
@@ -32,6 +33,9 @@ class Table:
     missing_cells: int = 0
     read_as: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    own: Callable[[slice], pd.DataFrame] | None = None
+    """With `every_row`: all of the file's columns, for a slice of the rows."""
+    dialect: Dialect = dataclasses.field(default_factory=Dialect)
 
     def describe(self) -> list[str]:
         """Lines that say what is fitted and what is not."""
@@ -69,7 +73,7 @@ def from_cells(cells: Cells, options: ReadOptions, missing: frozenset[str]) -> T
     frame = cells.frame
     chosen, weights_name, left_out = columns.select(list(frame.columns), options)
     parsed = {name: columns.parse(frame[name], cells.decimal, options, missing) for name in chosen}
-    for name in () if options.columns else chosen:
+    for name in () if options.columns or options.fitted else chosen:
         if why := columns.why_not_data(name, parsed[name], cells):
             del parsed[name]
             if not (why == "empty" and name in cells.unnamed):
@@ -81,12 +85,21 @@ def from_cells(cells: Cells, options: ReadOptions, missing: frozenset[str]) -> T
             "If the layout was misjudged, say --sep or --header."
         )
     x = np.stack([column.values for column in parsed.values()], axis=1)
-    checked = dict(parsed)
+    # New rows may all lack a column that a fit has.
+    checked = {
+        n: c for n, c in parsed.items() if c.n_numbers or c.bad.any() or not options.every_row
+    }
+    checked = checked or dict(parsed)
     if weights_name is not None:
         checked[weights_name] = columns.parse(frame[weights_name], cells.decimal, options, missing)
     guards.refuse_totals(cells, x, options)
     guards.refuse_bad_cells(cells, checked)
     guards.refuse_infinities(frame.index, checked)
+    if options.every_row:
+        own = functools.cache(cells.verbatim or (lambda: frame))
+        return Table(
+            x, list(parsed), frame.index, own=lambda rows: own().iloc[rows], dialect=cells.dialect
+        )
 
     used = ~np.isnan(x).all(axis=1)
     rows_left_out = {"with no values": frame.index[~used].tolist()}
