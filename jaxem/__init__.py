@@ -28,7 +28,9 @@ _EXPORTS = {
     "jaxem.storage": ["load"],
     "jaxem.study.bootstrap": ["Bootstrap", "bootstrap"],
     "jaxem.study.census": ["Census", "Optimum", "optima"],
+    "jaxem.study.comparison": ["Selection"],
     "jaxem.study.diagnosis": ["Diagnosis", "diagnose"],
+    "jaxem.study.selection": ["select"],
 }
 
 if TYPE_CHECKING:
@@ -81,8 +83,10 @@ if TYPE_CHECKING:
     from jaxem.study.census import Census as Census
     from jaxem.study.census import Optimum as Optimum
     from jaxem.study.census import optima as optima
+    from jaxem.study.comparison import Selection as Selection
     from jaxem.study.diagnosis import Diagnosis as Diagnosis
     from jaxem.study.diagnosis import diagnose as diagnose
+    from jaxem.study.selection import select as select
 else:
     _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
     __all__ = sorted(_HOMES)
