@@ -9,6 +9,7 @@ import numpy as np
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 PALETTE = [BLUE, ORANGE, GREEN, RED, "#CC79A7", "#56B4E9", "#B8A800"]
 GREY, INK = "#9A9A9A", "#222222"
+LEGEND = {"fontsize": "small", "edgecolor": "none", "handlelength": 1, "handletextpad": 0.4}
 
 
 def library(name: str) -> Any:

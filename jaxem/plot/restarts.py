@@ -53,7 +53,7 @@ def traces(result: Fit | Census, *, ax: Any = None) -> Any:
     ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.set(xlim=(0, 1.2 * max(restarts.n_iter.max(), 1)), xlabel="step", ylabel="objective")
     ax.xaxis.set_major_formatter("{x:,.0f}")
-    ax.legend(loc="lower right", fontsize="small", framealpha=0.9, edgecolor="none")
+    ax.legend(loc="lower right", **canvas.LEGEND)
     return ax
 
 
@@ -93,5 +93,5 @@ def optima(census: Census | Fit, *, most: int = 30, ax: Any = None) -> Any:
         ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.set_minor_formatter("")
     hidden = f"best {most} of {len(census):,}" if len(census) > most else None
-    ax.legend(fontsize="small", title=hidden, framealpha=0.9, edgecolor="none")
+    ax.legend(title=hidden, **canvas.LEGEND)
     return ax

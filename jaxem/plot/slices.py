@@ -165,5 +165,5 @@ def bounds(
     ax.set(xlim=(low, high), xlabel=line.name, ylabel="objective")
     if depth > 0:
         ax.set_ylim(top - 1.4 * depth, top + 0.1 * depth)
-    ax.legend(fontsize="small", framealpha=0.9, edgecolor="none")
+    ax.legend(**canvas.LEGEND)
     return ax

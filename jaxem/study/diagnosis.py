@@ -167,11 +167,13 @@ def _judge_level(setting: Setting, fit: Fit, shape: _Shape, small_gain: float) -
     if probes.score.max() > fit.score + 2 * small_gain:
         reason = "The curvature is zero in some direction, along which the objective rises."
         return {"kind": Kind.SADDLE, "reason": reason, "_exits": exits}
-    return {
-        "kind": Kind.INCONCLUSIVE,
-        "reason": "The objective is flat in some direction: the data do not determine every "
-        "parameter, as when two components are alike.",
-    }
+    # The model may know the cause, such as a variance of zero, at which EM's rate is 1.
+    size = setting.data.total_weight / setting.data.row_weight
+    causes = setting.model.notes(fit.working_params, size) or [
+        "The data do not determine every parameter, as when two components are alike."
+    ]
+    reason = " ".join(["Against EM's bound, the objective is flat in some direction.", *causes])
+    return {"kind": Kind.INCONCLUSIVE, "reason": reason}
 
 
 def judge(setting: Setting, fit: Fit) -> Diagnosis:
