@@ -19,7 +19,7 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 # `fit.save` and `selection.plot` are shortcuts for users, imported when they are called.
-SHORTCUTS = {("engine/results.py", "storage"), ("study/selection.py", "plot")}
+SHORTCUTS = {("engine/results.py", "storage"), ("study/comparison.py", "plot")}
 OPTIONAL = {"sklearn": "estimators", "matplotlib": "plot"}
 FILES = sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"})
 
