@@ -18,6 +18,8 @@ class Shape(NamedTuple):
     d: int
     k: int
     restarts: int
+    plain_steps: int | None = None
+    """If given, all take this many steps of plain EM, and the goal is where those end."""
 
     @property
     def name(self) -> str:
@@ -26,8 +28,7 @@ class Shape(NamedTuple):
 
 SHAPES = [
     Shape(200, 500, 4, 8, 32),
-    Shape(1, 100_000, 4, 8, 32),
-    Shape(1, 1_000_000, 2, 4, 1),
+    Shape(1, 1_000_000, 2, 4, 1, 5),
 ]
 SMALL = [Shape(4, 100, 2, 2, 2)]
 # The goal is this many nats a step below the best log-likelihood of the pilot.
@@ -37,7 +38,7 @@ STAY, PILOT_STEPS = 0.9, 40
 
 def problem(shape: Shape) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Float32 sequences from states that overlap, and starts whose means are random steps."""
-    n, t, d, k, restarts = shape
+    n, t, d, k, restarts, _ = shape
     rng = np.random.default_rng(0)
     jumps = rng.integers(1, k, (n, t)) * (rng.random((n, t)) > STAY)
     z = (rng.integers(k, size=(n, 1)) + jumps.cumsum(axis=1)) % k
@@ -73,10 +74,13 @@ def _score(x: np.ndarray, *params: np.ndarray) -> float:
 def pilot(shape: Shape) -> tuple[float, int, int]:
     """The goal, and the fewest steps to it by the default algorithm and by plain EM."""
     x, starts = problem(shape)
+    slack = SHORTFALL * shape.sequences * shape.steps
+    if (steps := shape.plain_steps) is not None:
+        return _fit(x, starts, True, max_iter=steps).log_likelihood - slack, steps, steps
     fits = [_fit(x, starts, plain, max_iter=PILOT_STEPS) for plain in (False, True)]
-    goal = min(fit.log_likelihood for fit in fits) - SHORTFALL * shape.sequences * shape.steps
+    goal = min(fit.log_likelihood for fit in fits) - slack
     # A margin, as rounding differs among the contenders.
-    near = goal + SHORTFALL * shape.sequences * shape.steps / 4
+    near = goal + slack / 4
     default, plain = (
         min(int((t >= near).argmax()) for t in fit.restarts.trace if t[-1] >= near) for fit in fits
     )
@@ -85,7 +89,7 @@ def pilot(shape: Shape) -> tuple[float, int, int]:
 
 def jaxem_fit(shape: Shape) -> Callable:
     x, starts = problem(shape)
-    return lambda steps: _fit(x, starts, max_iter=steps).log_likelihood
+    return lambda steps: _fit(x, starts, bool(shape.plain_steps), max_iter=steps).log_likelihood
 
 
 def hmmlearn_fit(shape: Shape) -> Callable:
