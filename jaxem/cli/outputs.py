@@ -40,11 +40,12 @@ def new_plot(name: str) -> Any:
     """Axes for a picture of this name. They need no display."""
     if Path(name).suffix.lower() not in PICTURES:
         raise ValueError(f"--plot needs a name that ends in {', '.join(PICTURES)}, not {name!r}.")
+    from jaxem.plot import canvas
+
     try:
-        from matplotlib.figure import Figure
+        ax = canvas.library("figure").Figure(PLOT_INCHES, layout="constrained").subplots()
     except ImportError:
         raise ValueError("--plot needs matplotlib: pip install 'jaxem[plot]'") from None
-    ax = Figure(PLOT_INCHES, layout="constrained").subplots()
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
