@@ -64,6 +64,8 @@ def test_columns_are_found_by_name(cli):
     expected = penguins().predict(FRAME).tolist()
     FRAME.iloc[:, ::-1].assign(label="old", year=2007).to_csv("a.csv", index=False)
     assert read(cli("predict fit.npz a.csv"))["label.1"].tolist() == expected
+    FRAME.rename(columns=lambda name: name.title().replace("_", " ")).to_csv("a.csv")
+    assert read(cli("predict fit.npz a.csv")).label.tolist() == expected
     FRAME.iloc[:, ::-1].to_csv("b.csv", index=False, header=False)
     assert "say --columns" in cli("predict fit.npz b.csv", 1)
     assert read(cli("predict fit.npz b.csv -c x3,x2,x1,x0")).label.tolist() == expected

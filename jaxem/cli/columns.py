@@ -114,7 +114,18 @@ def _expand(lists: Sequence[str], names: list[str], option: str) -> list[str]:
 
 def _find_fitted(names: list[str], fitted: Sequence[str]) -> list[str]:
     """The table's names for a fit's columns."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"[ _.]", "", name).casefold()
+
+    def find(name: str) -> str:
+        """The name; or else the only one that differs from it just in case or spacing."""
+        alike = [] if name in there else [other for other in spare if bare(other) == bare(name)]
+        return spare.pop(spare.index(alike[0])) if len(alike) == 1 else name
+
     wanted, there = distinct_names(fitted), set(names)
+    spare = sorted(there - set(wanted))
+    wanted = list(map(find, wanted))
     if lacking := [repr(name) for name in wanted if name not in there]:
         raise ValueError(
             f"the fit needs the column{'s' * (len(lacking) > 1)} {text.listing(lacking)}, but the "

@@ -51,6 +51,7 @@ CASES = {
     "product": (jaxem.Mixture(PARTS, 2), MIXED, {}),
     "regression": (jaxem.Mixture(LINES, 2), (FRAME[["a"]], FRAME["b"]), {}),
     "hmm": (CHAIN, [COUNTS[:40], COUNTS[40:]], {}),
+    "factors": (jaxem.FactorAnalysis(1), pd.DataFrame(COUNTS + X[:, :1], columns=list("abcd")), {}),
     "kmeans": (jaxem.KMeans(2), 16 * X, {}),
     "plsa": (jaxem.PLSA(2, eta=1.5), COUNTS, {}),
     "lda": (jaxem.LDA(2, alpha="auto"), COUNTS, {}),
