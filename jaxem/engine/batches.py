@@ -9,20 +9,25 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxem.algorithms.minibatch import Window
-from jaxem.core.chunks import Block, Rows
+from jaxem.algorithms.minibatch import Minibatch, Window
+from jaxem.core.chunks import Block, Rows, chunk
+from jaxem.core.compiling import program
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import tree_take, tree_where
+from jaxem.core.numerics import Precision, double_precision, tree_take, tree_where
 from jaxem.engine import devices as hardware
-from jaxem.engine.feed import Feed
-from jaxem.engine.loop import State, Status
+from jaxem.engine import stepper
+from jaxem.engine.feed import Feed, groups
+from jaxem.engine.loop import Limits, State, Status
 from jaxem.engine.plan import Machine
+from jaxem.engine.stepper import Log, Stepper
 
 # Multiples of this number, modulo 1, fill the unit interval as evenly as any.
 GOLDEN = (5**0.5 - 1) / 2
 # Scattered rows cost a read of the whole file, so this many cells are drawn from it at a time.
 LOAD_CELLS = 1 << 24
+# The batches in one call of a compiled loop.
+RUN = 8
 # A step has a fixed cost, which is small against this many rows.
 LEAST_ROWS = {"host": 8192, "accelerator": 1 << 17}
 
@@ -117,3 +122,68 @@ class BatchFeed(Feed):
             self.data = self._ahead.result()
             self._draw(self._next + 1)
         return self._stream()
+
+    def run(self, first: int) -> Block | None:
+        """`RUN` batches on a new first axis, if each is one block of one shape on one worker."""
+        if len(self.homes) > 1 or self.slice_rows < len(self.data):
+            return None
+        blocks = []
+        for t in range(first, first + RUN):
+            index, rows = next(groups(self.model, self.draws[t].take(slice(None))))
+            if not isinstance(index, slice):
+                return None
+            blocks.append(chunk(rows, self._layout(rows.x, len(self.data))[0]))
+        with double_precision():
+            return jax.device_put(jax.tree.map(lambda *a: np.stack(a), *blocks), self.homes[0])
+
+
+@program(static_argnames="precision")
+def _take_run(
+    model: Model, steps: Minibatch, state: State, run: Block, limits: Limits, precision: Precision
+) -> tuple[State, Log]:
+    def one(state: State, block: Block) -> State:
+        moved = stepper.step(model, steps, state, [block], limits, precision)
+        return tree_where(state.outcome.status == Status.RUNNING.code, moved, state)
+
+    def body(state: State, block: Block) -> tuple[State, Log]:
+        state = jax.vmap(one, (0, None))(state, block)
+        return state, Log(state.outcome.n_iter, state.outcome.objective)
+
+    return jax.lax.scan(body, jax.vmap(lambda s: stepper._admit(steps, s))(state), run)
+
+
+class BatchStepper(Stepper):
+    """Takes the batches in order, and gives a restart that has stopped its average."""
+
+    def _in_runs(self, state: State, first: int, steps: float) -> tuple[State, Log] | None:
+        """Steps in a compiled loop, as far as the batches allow: the host would triple the time."""
+        feed, logs = self.feed, []
+        assert isinstance(feed, BatchFeed)
+        model, algorithm, state, limits = jax.device_put(
+            (self.model, self.algorithm, state, self.limits), feed.homes[0]
+        )
+        run, end = feed.run(first), first + steps
+        while run is not None:
+            first += RUN
+            ahead = hardware.threads().submit(feed.run, first) if first < end else None
+            state, log = _take_run(model, algorithm, state, run, limits, self.precision)
+            logs.append(log)
+            going = (np.asarray(state.outcome.status) == Status.RUNNING.code).any()
+            run = ahead.result() if ahead and going else None
+        if not logs:
+            return None
+        state, logs = self._fetch(state, *logs)
+        return state, Log(*map(np.concatenate, zip(*logs, strict=True)))
+
+    def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
+        assert isinstance(self.feed, BatchFeed)
+        running = state.outcome.status == Status.RUNNING.code
+        first = int(np.asarray(state.algorithm.steps)[running & ~state.fresh].max(initial=0))
+        steps = min(stepper.HOST_SECONDS / step_seconds, stepper.MAX_SEGMENT)
+        if (taken := self._in_runs(state, first, steps)) is None:
+            # Come back as soon as one stops, as its average would move on with the others.
+            by_host = Stepper(*self._replace(feed=self.feed.at(first)))
+            taken = by_host.segment(state, step_seconds, running.sum() - 1)
+        state, log = taken
+        params = jax.tree.map(np.array, averages(state).params)
+        return state._replace(outcome=state.outcome._replace(params=params)), log

@@ -17,7 +17,7 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, tree_take
 from jaxem.engine import devices as hardware
 from jaxem.engine import identity, plan
-from jaxem.engine.batches import BatchFeed, Draws, averages, least_rows, without_rows
+from jaxem.engine.batches import BatchFeed, BatchStepper, Draws, least_rows, without_rows
 from jaxem.engine.loop import DEFAULT_MAX_ITER, Outcome, State, Status
 from jaxem.engine.pool import Steps, assign
 from jaxem.engine.runner import Report, Runner, _silent, not_started
@@ -34,24 +34,10 @@ MAX_PASSES = 24
 SEED_ROWS = 4096
 
 
-class _BatchStepper(Stepper):
-    """Takes the batches in order, and gives a restart that has stopped its average."""
-
-    def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
-        assert isinstance(self.feed, BatchFeed)
-        running = state.outcome.status == Status.RUNNING.code
-        taken = np.asarray(state.algorithm.steps)[running & ~state.fresh].max(initial=0)
-        stepper = Stepper(*self._replace(feed=self.feed.at(int(taken))))
-        # Come back as soon as one stops, as its average would move on with the others.
-        state, log = stepper.segment(state, step_seconds, running.sum() - 1)
-        params = jax.tree.map(np.array, averages(state).params)
-        return state._replace(outcome=state.outcome._replace(params=params)), log
-
-
 class _BatchRunner(Runner):
     """The existing driver, planned for one batch, with the next one at each pass."""
 
-    stepper_type = _BatchStepper
+    stepper_type = BatchStepper
 
     def __init__(self, whole: "OnlineRunner", model: Model, draws: Draws, restarts: int) -> None:
         batch, self.whole, first = draws[0], whole, whole.ladder[0].precision
