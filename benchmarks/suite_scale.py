@@ -1,6 +1,5 @@
 """What missing cells, many restarts and a file on disk cost, each against the plain case."""
 
-import math
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -39,8 +38,14 @@ def with_restarts(n: int, d: int, k: int, restarts: int) -> Callable:
     return _steps(_rows(n, k, d), k, restarts=restarts)
 
 
-def with_file(path: Path, mapped: bool) -> Callable:
-    return _steps(np.load(path, mmap_mode="r" if mapped else None), 16, restarts=1)
+def with_file(path: Path, first: int | None) -> Callable:
+    """The whole file as a memmap, or its first rows in memory."""
+    x = np.load(path, mmap_mode="r")
+    if first is not None:
+        return _steps(np.array(x[:first]), 16, restarts=1)
+    # No steps stands for one on a part, which compiles the same programs sooner.
+    whole, part = (_steps(rows, 16, restarts=1) for rows in (x, x[: len(x) // 10]))
+    return lambda steps: whole(steps) if steps else part(1)
 
 
 def _gaps(small: bool) -> Iterator[dict[str, Any]]:
@@ -72,21 +77,29 @@ def _disk(small: bool) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "x.npy")
         x = np.lib.format.open_memmap(path, "w+", np.float32, (parts * size, D))
+        rows = _rows(size, 16)
         for part in range(parts):
-            x[part * size : (part + 1) * size] = _rows(size, 16, seed=part)
+            x[part * size : (part + 1) * size] = np.roll(rows, part, axis=0)
         x.flush()
-        names = {"in memory": False, "memmap": True}
-        contenders = {name: (with_file, (path, mapped), [1, 5]) for name, mapped in names.items()}
-        timings = race(contenders, rounds=1)
-    plain = timings["in memory"]
-    for name, timing in timings.items():
-        yield {
-            "case": f"disk: {x.nbytes / 1e9:.1f} GB, k=16, {name}",
-            "ms a step": timing.error or 1e3 * per_step(timing),
-            "times the plain case": per_step(timing) / per_step(plain),
-            "MB beyond the data": timing.peak_bytes / 1e6,
-            "ok": math.isclose(timing.values.get(5, 0), plain.values.get(5, 1), rel_tol=1e-8),
-        }
+        # A table as large as the file is streamed from memory too. A part of it stays laid out for
+        # the passes, which is the speed to beat.
+        part = len(x) // 12
+        timings = race(
+            {
+                "memory": (with_file, (path, part), [1, 9]),
+                "file": (with_file, (path, None), [0, 1, 4]),
+            },
+            rounds=1,
+        )
+    plain, file = timings.values()
+    file.seconds.pop(0, None)
+    yield {
+        "case": f"disk: {x.nbytes / 1e9:.1f} GB memmap, k=16",
+        "ms a step": file.error or 1e3 * per_step(file),
+        "times the plain case": per_step(file) / len(x) / (per_step(plain) / part),
+        "MB beyond the data": file.peak_bytes / 1e6,
+        "ok": not (plain.error or file.error) and file.peak_bytes < 1e9,
+    }
 
 
 def run(small: bool, only: str) -> Iterator[dict[str, Any]]:
