@@ -124,7 +124,7 @@ def _relabel(setting: Setting, replicator: Replicator, aligner: Aligner, params:
     numbers = np.array(list(swapped))
     old, new = tree_take(params, numbers), jax.tree.map(lambda *a: np.stack(a), *swapped.values())
     # Labels, priors and fixed values can tell components apart, and then they cannot be swapped.
-    before, after = (replicator.run_on_original(one, 0, 0).objective for one in (old, new))
+    before, after = (replicator.evaluate(one) for one in (old, new))
     allowed = abs(after - before) <= ROUNDING * (abs(before) + setting.data.total_weight)
     held = ~np.isnan(flatten(setting.not_estimated))
     allowed &= np.isclose(flatten(new, 1), flatten(old, 1))[:, held].all(axis=1)
@@ -141,13 +141,18 @@ def _moved(setting: Setting, replicator: Replicator, aligner: Aligner, params: P
     back = replicator.run_on_original(starts, setting.tol, loop.DEFAULT_MAX_ITER)
     same = max(SAME_SCORE * setting.data.row_weight, 2 * setting.tol) * setting.nat
     moved = ~(abs(back.objective - back.objective[0]) <= same)[1:]
+    left = back.objective[0] - replicator.run_on_original(tree_take(home, None), 0, 0).objective[0]
+    if moved.any() and replicator.rough:
+        # Float32 may have stopped short, so those that seem to have moved go on in float64.
+        doubtful = np.flatnonzero(np.append(True, moved))
+        replicator.runner.run(back, doubtful, setting.tol, loop.DEFAULT_MAX_ITER)
+        moved &= ~(abs(back.objective - back.objective[0]) <= same)[1:]
     # An optimum of the same value shows as a return that ends further off than replicates are.
     settled, shared = tree_take(back.params, 0), np.repeat(aligner.shared, aligner.sizes)
     spread = np.median(np.linalg.norm((flatten(params, 1) - flatten(settled))[:, shared], axis=1))
     for i in np.flatnonzero(~moved) if aligner.can_relabel else ():
         end = flatten(aligner(tree_take(back.params, i + 1), settled))
         moved[i] = np.linalg.norm((end - flatten(settled))[shared]) > spread + 1e-6
-    left = back.objective[0] - setting.fit.restarts.outcomes.objective[setting.fit.index]
     return moved, left / setting.nat * (left > same)
 
 

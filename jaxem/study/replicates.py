@@ -145,12 +145,20 @@ class Replicator:
             queue = queue[outcomes.status[queue] == Status.IMPRECISE.code]
         return outcomes
 
+    @property
+    def rough(self) -> bool:
+        """Whether runs may end in float32."""
+        return self.runner.ladder[0].precision.dtype != "float64"
+
     def run_on_original(self, params: Params, tol: float, max_iter: int) -> Outcome:
-        """Each of a batch of starts on the data as they are, with scores in float64."""
-        runner, data = self.runner, self.runner.data
-        if data.small and runner.ladder[0].precision.dtype == "float64":  # This spares a compile.
-            original = data if self.parametric else data.take(slice(None)).weights
-            return self.run(params, lambda _: original, tol, max_iter)
-        outcomes = not_started(params)
-        runner.run(outcomes, np.arange(n_rows(params)), tol, max_iter)
-        return outcomes
+        """Each of a batch of starts on the data as they are, by the replicates' own program."""
+        data = self.runner.data
+        weights = np.ones(len(data)) if data.weights is None else data.weights
+        return self.run(params, lambda _: data if self.parametric else weights, tol, max_iter)
+
+    def evaluate(self, params: Params) -> np.ndarray:
+        """The objective of the data as they are, in float64, at each of a batch of parameters."""
+        outcomes = (
+            self.runner.evaluate(params) if self.rough else self.run_on_original(params, 0, 0)
+        )
+        return outcomes.objective
