@@ -102,7 +102,7 @@ class Search:
             field = open_field(data, n_rows(params))
             rounds.race(field, field.enter(params, names, roots), 1, FINAL_STEPS)
         hits = len(field.support(int(field.scores.argmax())))
-        return field, Searched(count, moves, rows.total_rows, hits)
+        return field, Searched(count, moves, 0 if rows is data else len(rows), hits)
 
     def _scaled(self, count: int) -> int:
         return math.ceil(count * self.effort)

@@ -24,7 +24,7 @@ class Searched(NamedTuple):
     starts: int
     moves: int
     rows: int
-    """How many rows the starts were raced on."""
+    """The size of the sample that the starts were raced on, or 0."""
     hits: int
     """How many starts led to the best value."""
 
@@ -65,7 +65,7 @@ def of_restarts(restarts: "Restarts") -> str:
     """One line: how many restarts there were, and how they ended."""
     if (search := restarts.search) is not None:
         moves = f" and {text.counted(search.moves, 'move')}" * (search.moves > 0)
-        sample = f" on {search.rows:,} of the rows" * (search.rows < restarts.facts.rows)
+        sample = f" on {search.rows:,} of the rows" * (0 < search.rows < restarts.facts.rows)
         found = f"from {search.hits:,} starts" if search.hits > 1 else "only once"
         tried = text.counted(search.starts, "start") + moves + sample
         return f"Search of {tried}; the best value was found {found}"
