@@ -81,25 +81,20 @@ class FactorAnalysis(FactorDensity):
         assert self.cells.frame is not None
         return self.cells.frame
 
-    def to_data_units(self, params: FactorParams) -> FactorParams:
+    def _rescaled(self, params: FactorParams, sign: int) -> FactorParams:
         if self.cells.frame is None:
             return params
         units = self.frame.units
-        unit = units.scale[0] if self.isotropic else units.scale
-        mean, loadings, noise = params
-        return FactorParams(
-            units.to_data(mean), loadings * units.scale[:, None], noise * unit * unit
-        )
+        mean, scale = (units.to_data if sign > 0 else units.to_working), units.scale**sign
+        unit = scale[0] if self.isotropic else scale
+        loadings = params.loadings * scale[:, None]
+        return FactorParams(mean(params.mean), loadings, params.noise * unit * unit)
+
+    def to_data_units(self, params: FactorParams) -> FactorParams:
+        return self._rescaled(params, 1)
 
     def to_working_units(self, params: FactorParams) -> FactorParams:
-        if self.cells.frame is None:
-            return params
-        units = self.frame.units
-        unit = units.scale[0] if self.isotropic else units.scale
-        mean, loadings, noise = params
-        return FactorParams(
-            units.to_working(mean), loadings / units.scale[:, None], noise / unit / unit
-        )
+        return self._rescaled(params, -1)
 
     def read(self, data: Any) -> Dataset:
         table = self.cells.read(data)
