@@ -115,7 +115,7 @@ def quadratic(bound: Bound) -> Quadratic:
 
     logs = ravel_pytree(constraints.each(is_log, bound.model.constraints(bound.params), still))[0]
     brake = logs * (abs(slope) / LOG_STEP + RIDGE * jnp.finfo(zero.dtype).eps * bound.weight)
-    if bound.stats.curvature is None:
+    if bound.stats is None or bound.stats.curvature is None:
         probes = jnp.asarray(signs[:, : len(zero)])
         diagonal = squares + abs((probes * jax.vmap(bend)(probes)).mean(axis=0)) + brake
         return Quadratic(slope, diagonal, safe_divide(slope, diagonal), params_at)
@@ -142,7 +142,7 @@ def nudges(sets: PyTree, params: Params) -> Params:
 
 def has_collapsed(bound: Bound) -> Array | bool:
     """Whether a nudge is worth nats a row. The objective is then rising without limit."""
-    if bound.stats.curvature is None:
+    if bound.stats is None or bound.stats.curvature is None:
         return False
     nudge = ravel_pytree(nudges(bound.model.constraints(bound.params), bound.params))[0]
     return (abs(linalg.diagonal(bound.stats.curvature)) * nudge**2 > 10 * bound.weight).any()
