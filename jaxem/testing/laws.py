@@ -86,8 +86,9 @@ def statistics_add_over_chunks(trial: Trial) -> Problems:
     """The sums over two halves of the rows add up to those over all."""
     if trial.n_rows < 2 or trial.model.row_leaves:
         raise NotApplicable("the data cannot be halved under the same parameters")
-    q, half = trial.bounds[0], trial.n_rows // 2
-    a, b = (trial.e_step(q.params, part) for part in (slice(half), slice(half, None)))
+    # Alternate rows, as a cut in the middle could fall between the chunks of the whole.
+    q = trial.bounds[0]
+    a, b = (trial.e_step(q.params, slice(first, None, 2)) for first in (0, 1))
     triples = zip(*(jax.tree.leaves(part.stats) for part in (a, b, q)), strict=True)
     adds = all(
         (abs(u + v - total) <= AGREEMENT * (1 + abs(u) + abs(v))).all()
