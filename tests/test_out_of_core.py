@@ -39,12 +39,13 @@ def in_memory():
 
 
 class OnlySlices:
-    shape, longest = X.shape, 0
+    def __init__(self, x):
+        self.x, self.shape, self.longest = x, x.shape, 0
 
     def __getitem__(self, rows):
         assert isinstance(rows, slice)
         self.longest = max(self.longest, rows.stop - rows.start)
-        return X[rows]
+        return self.x[rows]
 
 
 class Loader:
@@ -67,7 +68,7 @@ def source(request, tmp_path):
             yield file.create_dataset("x", data=X, chunks=(1000, 4))
     else:
         frames = [pd.DataFrame(part) for part in np.array_split(X, 7)]
-        yield {"slices": OnlySlices(), "loader": Loader(), "frames": frames}[request.param]
+        yield {"slices": OnlySlices(X), "loader": Loader(), "frames": frames}[request.param]
 
 
 @pytest.mark.parametrize("source", ["memmap", "hdf5", "slices", "loader", "frames"], indirect=True)
