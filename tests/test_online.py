@@ -2,6 +2,7 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -177,3 +178,17 @@ def test_every_batch_stands_for_sorted_rows_by_their_weights():
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_log_joint_needs_an_optimizer_and_takes_adam():
+    def log_joint(params, row, z):
+        return jnp.log(params["w"][z]) - (row - params["mean"][z]) ** 2 / 2
+
+    sets = {"w": jaxem.constraints.Simplex(2), "mean": jaxem.constraints.Real(2)}
+    model, x = jaxem.LogJoint(log_joint, 2, sets), X[:, 0]
+    call = functools.partial(jaxem.fit, model, x, init={"w": [0.5, 0.5], "mean": [-1.0, 2.0]})
+    with pytest.raises(ValueError, match="give OnlineEM an optimizer"):
+        call(algorithm=ONLINE)
+    fit = call(algorithm=jaxem.OnlineEM(1024, optimizer="adam"), tol=0, max_iter=200)
+    assert fit.params["mean"] == pytest.approx([0, 3], abs=0.03)
+    assert fit.params["w"] == pytest.approx([0.7, 0.3], abs=0.01)

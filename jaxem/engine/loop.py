@@ -152,7 +152,8 @@ def advance(
     if bound.tilt is not None:
         # Falls and plateaus count from the first iterate after the exploring.
         monotone, compared = True, state.best > -jnp.inf
-    by_newton = not (bound.model.linear or bound.model.closed_form)
+    # The objectives of two minibatches cannot tell whether a step overshot.
+    by_newton = monotone and not (bound.model.linear or bound.model.closed_form)
     if by_newton:
         overshot, retry = _shortened(state, bound, limits)
         overshot &= verdict.accepted
