@@ -43,10 +43,10 @@ if TYPE_CHECKING:
     from jaxem.algorithms import Accelerated as Accelerated
     from jaxem.algorithms import Algorithm as Algorithm
     from jaxem.algorithms import GradientEM as GradientEM
+    from jaxem.algorithms.online import OnlineEM as OnlineEM
     from jaxem.algorithms.variants import AnnealedEM as AnnealedEM
     from jaxem.algorithms.variants import HardEM as HardEM
     from jaxem.algorithms.variants import StochasticEM as StochasticEM
-    from jaxem.algorithms.online import OnlineEM as OnlineEM
     from jaxem.core.model import Model as Model
     from jaxem.engine.fit import fit as fit
     from jaxem.engine.loop import Status as Status

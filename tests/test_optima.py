@@ -196,7 +196,7 @@ def test_the_command_prints_the_census_and_draws_it(command, tmp_path):
     record = json.loads(command("--json")[1])
     assert sorted(one["hits"] for one in record["optima"]) == sorted(one.hits for one in census)
     assert record["best"]["params"] == record["optima"][0]["params"]
-    assert command("--plot", "x.csv")[0] == command("--plot", "nowhere/a.png")[0] == 2
+    assert command("--plot", "x.csv")[0] == command("--plot", "nowhere/a.png")[0] == 1
 
 
 def test_without_matplotlib_the_message_says_how_to_get_it(command, monkeypatch):

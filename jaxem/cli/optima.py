@@ -2,10 +2,9 @@
 
 import argparse
 import textwrap
-from pathlib import Path
 
 import jaxem
-from jaxem.cli import fit, models
+from jaxem.cli import fit, models, outputs
 
 EXAMPLES = """\
 examples:
@@ -14,46 +13,22 @@ examples:
   jaxem optima points.npy -k 10 --model kmeans --json
 """
 RESTARTS, TOPIC_RESTARTS = 200, 8
-PICTURES = (".png", ".svg", ".pdf")
-
-
-def _picture(text: str) -> Path:
-    path = Path(text)
-    if path.suffix.lower() not in PICTURES:
-        raise argparse.ArgumentTypeError(f"expected a name that ends in {', '.join(PICTURES)}")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
-    return path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options: those of `jaxem fit`, and a picture."""
-    parser.add_argument("--plot", type=_picture, metavar="FILE", help="draw the optima to a file")
+    parser.add_argument("--plot", metavar="FILE", help="draw the optima to a file")
     fit.add_arguments(parser)
     defaults = f"By default there are {RESTARTS} restarts, or {TOPIC_RESTARTS} for a topic model."
     parser.epilog = f"{textwrap.fill(defaults)}\n\n{EXAMPLES}"
-
-
-def _draw(census: "jaxem.Census", path: Path) -> None:
-    from jaxem.core.writing import replacing
-
-    figure = jaxem.plot.canvas.library("figure").Figure((10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    jaxem.plot.traces(census, ax=left)
-    jaxem.plot.optima(census, ax=right)
-    with replacing(path, "picture") as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
 
 
 def run(args: argparse.Namespace) -> None:
     """Read, fit, group and print."""
     choice = models.choose(args)
     args.restarts = args.restarts or (TOPIC_RESTARTS if choice.topics else RESTARTS)
-    if args.plot:
-        try:
-            jaxem.plot.canvas.library("figure")
-        except ImportError as error:
-            raise ValueError(str(error).replace("jaxem.plot", "--plot")) from None
+    outputs.check({"--plot": args.plot}, [args.file, args.vocabulary])
+    axes = None if args.plot is None else outputs.new_plot(args.plot, panels=2)
     source, fitted = fit.read_and_fit(args, choice)
     census = jaxem.optima(fitted)
     best = census[0].fit if census else fitted
@@ -70,5 +45,6 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(census, "", "The best:", sep="\n")
         fit.show(best, args)
-    if args.plot:
-        _draw(census, args.plot)
+    if axes is not None:
+        jaxem.plot.traces(census, ax=axes[0])
+        outputs.save_plot(jaxem.plot.optima(census, ax=axes[1]), args.plot)

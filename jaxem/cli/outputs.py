@@ -36,18 +36,21 @@ def check(outputs: Mapping[str, str | None], inputs: Sequence[str | None]) -> No
             raise OSError(errno.EACCES, "its folder does not exist or cannot be written to", name)
 
 
-def new_plot(name: str) -> Any:
-    """Axes for a picture of this name. They need no display."""
+def new_plot(name: str, panels: int = 1) -> Any:
+    """Axes for a picture of this name, or a row of them. They need no display."""
     if Path(name).suffix.lower() not in PICTURES:
         raise ValueError(f"--plot needs a name that ends in {', '.join(PICTURES)}, not {name!r}.")
     from jaxem.plot import canvas
 
     try:
-        ax = canvas.library("figure").Figure(PLOT_INCHES, layout="constrained").subplots()
+        figure = canvas.library("figure").Figure(layout="constrained")
     except ImportError:
         raise ValueError("--plot needs matplotlib: pip install 'jaxem[plot]'") from None
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
+    figure.set_size_inches(PLOT_INCHES[0] * panels**0.5, PLOT_INCHES[1])
+    axes = figure.subplots(1, panels)
+    for ax in figure.axes:
+        ax.spines[["top", "right"]].set_visible(False)
+    return axes
 
 
 def save_plot(ax: Any, name: str) -> None:

@@ -95,7 +95,7 @@ class Positive(Constraint):
     floor: ArrayLike = 0.0
 
     def constrain(self, free: Array) -> Array:
-        return self.floor + jnp.exp(free)
+        return jnp.exp(free) + self.floor
 
     def unconstrain(self, value: Array) -> Array:
         return _log(jnp.maximum(value - self.floor, ABOVE_FLOOR * self.floor))

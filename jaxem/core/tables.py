@@ -127,13 +127,21 @@ def check_names(data: Dataset, columns: tuple[str, ...] | None) -> None:
         )
 
 
-def check_width(data: Dataset, width: int) -> None:
-    """Refuse a table with the wrong number of columns."""
-    if data.x.shape[1] != width:
+def check_all_finite(data: Dataset) -> None:
+    """Refuse a table with an infinite cell."""
+    for start, rows in data.scan():
+        check_finite(data, start, rows.x)
+
+
+def read_columns(x: Any, width: int | None) -> Dataset:
+    """`read_table`, which must give `width` columns if that is known."""
+    data = read_table(x)
+    if width not in (None, data.x.shape[1]):
         raise ValueError(
             f"x has {data.x.shape[1]} columns, but the model has {width}; "
             f"a single row needs the shape (1, {width})."
         )
+    return data
 
 
 def find_empty(data: Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -65,7 +65,8 @@ class Scorer:
         local, eta, amplification = _prepare(self.model, self.params, False, small=True)
         if amplification * Precision("float64", False).eps <= plan.MAX_ERROR["float64"]:
             return local, eta, False
-        return *_prepare(self.model, self.params, True, small=True)[:2], True
+        local, eta, _ = _prepare(self.model, self.params, True, small=True)
+        return local, eta, True
 
     def read(self, x: Any) -> Dataset:
         """New rows, checked against the training data."""

@@ -1,5 +1,6 @@
 """What the families of counts and categories share."""
 
+import math
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -7,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from scipy import special
 
 from jaxem.core import tables
 from jaxem.core.data import Dataset
@@ -56,8 +56,8 @@ def mean_filled(points: Float[Array, "e n"], seen: Float[Array, "e n"]) -> Float
 
 def stirling_error(x: Array) -> Array:
     """log x! - (x log x - x) for whole numbers. Far faster than `gammaln`, and nothing cancels."""
-    few = np.arange(STIRLING_FROM)
-    table = jnp.asarray(special.gammaln(few + 1) - special.xlogy(few, few) + few, x.dtype)
+    few = [math.lgamma(n + 1) - n * math.log(n or 1) + n for n in range(STIRLING_FROM)]
+    table = jnp.asarray(few, x.dtype)
     many = jnp.maximum(x, STIRLING_FROM)
     inverse = 1 / many
     series = inverse * (1 / 12 - inverse**2 * (1 / 360 - inverse**2 / 1260))

@@ -135,14 +135,10 @@ class Family(Module):
         return False
 
     def read(self, data: Any) -> Dataset:
-        table = tables.read_table(data)
-        if self.width is not None:
-            tables.check_width(table, self.width)
-        return table
+        return tables.read_columns(data, self.width)
 
     def check(self, data: Dataset) -> None:
-        for start, rows in data.scan():
-            tables.check_finite(data, start, rows.x)
+        tables.check_all_finite(data)
 
     def bind(self, data: Dataset, k: int) -> tuple[Self, Dataset]:
         return self.replace(width=data.x.shape[1]), tables.drop_empty_rows(data)

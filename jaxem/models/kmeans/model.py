@@ -178,8 +178,9 @@ class KMeans(Model):
         rows = self.subsample(data, max(self.seed_size, MOVE_ROWS_PER_CLUSTER * self.k))
         points = np.nan_to_num(self.units.to_working(rows.x))
         held = None if self.fixed is None else ~np.isnan(self.fixed.centers).all(axis=1)
-        centers, parents = moves.breed(rng, points, rows.weights, leaders.centers, held, count)
-        return KMeansParams(centers), parents
+        best = np.asarray(leaders.centers)
+        centers, parents = moves.breed(rng, points, rows.weights, best, held, count)
+        return KMeansParams(centers), parents  # type: ignore[arg-type]
 
     # Precision and units.
 
@@ -228,14 +229,10 @@ class KMeans(Model):
     # The data.
 
     def read(self, data: Any) -> Dataset:
-        table = tables.read_table(data)
-        if self.width is not None:
-            tables.check_width(table, self.width)
-        return table
+        return tables.read_columns(data, self.width)
 
     def check(self, data: Dataset) -> None:
-        for start, rows in data.scan():
-            tables.check_finite(data, start, rows.x)
+        tables.check_all_finite(data)
 
     def bind(self, data: Dataset) -> tuple[Self, Dataset]:
         data = tables.drop_empty_rows(data)
