@@ -14,7 +14,9 @@ from benchmarks.harness import race, reference_file
 SEEDS = 5
 # jaxem's default tolerance, in nats a row, for a large table and for one of 300 rows.
 LARGE_TOL, SMALL_TOL = 1e-8, 1e-5 / 300
-PEER_STARTS = 10
+PEER_STARTS, PEER_STEPS = 10, 30
+# scikit-learn's one start on a large table is stopped after this many seconds.
+PEER_SECONDS = 90
 
 
 def groups(n: int, d: int, k: int, apart: float) -> np.ndarray:
@@ -80,7 +82,7 @@ def _from_peer_starts(shape: tuple) -> float:
         starts.append([(len(p) / len(x), p.mean(axis=0), np.cov(p.T, ddof=0)) for p in parts])
     names = "weights", "means", "covariances"
     init = {name: [[part[i] for part in start] for start in starts] for i, name in enumerate(names)}
-    options = {"algorithm": jaxem.EM(), "max_iter": 100}  # scikit-learn's own limit.
+    options = {"algorithm": jaxem.EM(), "max_iter": PEER_STEPS}
     return jaxem.fit(jaxem.GaussianMixture(k), x, init=init, **options).log_likelihood
 
 
@@ -99,7 +101,8 @@ def _kmeans(shape: tuple) -> dict[str, Any]:
 
 def _mixture(shape: tuple) -> dict[str, Any]:
     ours = race({"": (with_jaxem, (shape, "GaussianMixture"), [0])}, rounds=1)[""]
-    peer = race({"": (with_mixture, (shape, LARGE_TOL, 1), [0])}, rounds=0)[""]
+    deadline = time.monotonic() + PEER_SECONDS
+    peer = race({"": (with_mixture, (shape, LARGE_TOL, 1), [0])}, 0, deadline=deadline)[""]
     value = ours.values.get(0, math.nan)
     return {
         "jaxem s": ours.error or ours.seconds[0],

@@ -28,7 +28,7 @@ for n in 300, 283:
 print(time.perf_counter() - start)
 """
 # n, d, k, covariance, restarts. Each is a whole call: checks, starts and this many steps.
-STEPS = 20
+STEPS = 10
 FITS = [
     (100_000, 1, 4, "full", 1),
     (20_000, 300, 4, "full", 1),

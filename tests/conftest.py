@@ -1,8 +1,12 @@
+import signal
+
 import jax
 import pytest
 
 # These need the CUDA plugin, and run only when they are named.
 collect_ignore = ["h100"]
+# A shell starts a background job with Ctrl-C ignored, and some tests end only by it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_gradient_steps_are_accelerated_too():
 @pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
 def test_converged_means_that_plain_em_gains_no_more():
     x, model = hard.structureless().x, GaussianMixture(6)
-    fits = jaxem.fit(model, x).restarts
+    fits = jaxem.fit(model, x, restarts=32).restarts
     after = jaxem.fit(model, x, init=fits.params, algorithm=EM(), tol=0, max_iter=300).restarts
     assert fits.converged.all()
     assert (after.log_likelihood - fits.log_likelihood).max() < 1e-4
@@ -59,7 +59,13 @@ def test_converged_means_that_plain_em_gains_no_more():
 
 def test_an_easy_problem_takes_no_more_passes():
     fast, plain = (
-        jaxem.fit(GaussianMixture(3), hard.three_blobs().x, init="kmeans++", algorithm=algorithm)
+        jaxem.fit(
+            GaussianMixture(3),
+            hard.three_blobs().x,
+            init="kmeans++",
+            restarts=32,
+            algorithm=algorithm,
+        )
         for algorithm in (None, EM())
     )
     assert fast.restarts.n_passes.sum() <= 1.1 * plain.restarts.n_passes.sum()

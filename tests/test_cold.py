@@ -4,11 +4,15 @@ import collections
 import gc
 import logging
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
+import pytest
 
 import jaxem
+from jaxem.core import compiling
 
 rng = np.random.default_rng(0)
 
@@ -39,3 +43,25 @@ def test_many_fits_leave_nothing_behind():
 
     before = objects_after(3)
     assert (objects_after(30) - before < [30, 1]).all()
+
+
+MANY_PROGRAMS = """
+import jax, numpy as np
+from jaxem.core import compiling
+count = lambda: compiling.MAPPINGS.read_bytes().count(b"\\n")
+total = compiling.program()(lambda x: jax.numpy.sin(x).sum())
+total(np.ones(1))
+first, counts = count(), []
+compiling._most_mappings = lambda: first + 100
+for n in range(2, 50):
+    total(np.ones(n))
+    counts.append(count() - first)
+print(max(counts), min(np.diff(counts)))
+"""
+
+
+@pytest.mark.skipif(not compiling.MAX_MAPPINGS.exists(), reason="only Linux limits mappings")
+def test_programs_are_dropped_before_their_mappings_run_out():
+    most, change = map(int, subprocess.check_output([sys.executable, "-c", MANY_PROGRAMS]).split())
+    assert change < -20
+    assert most < 150

@@ -1,7 +1,9 @@
 """`jax.jit` for the programs that jaxem itself launches, with options that suit them on a CPU."""
 
 import functools
+import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +19,9 @@ QUICK_COMPILE = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_llvm_disable_expensive_passes": True,
 }
+# A program takes hundreds of memory mappings on a CPU. Linux limits them, and XLA then crashes.
+MAPPINGS, MAX_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+MAPPINGS_SHARE = 0.7
 
 
 @functools.cache
@@ -29,12 +34,23 @@ def _exists(name: str, value: Any) -> bool:
     return True
 
 
+@functools.cache
+def _most_mappings() -> float:
+    return MAPPINGS_SHARE * int(MAX_MAPPINGS.read_text()) if MAX_MAPPINGS.exists() else math.inf
+
+
+def _make_room() -> None:
+    """Drop all compiled programs before there are so many that the next would end the process."""
+    if _most_mappings() < math.inf and MAPPINGS.read_bytes().count(b"\n") > _most_mappings():
+        jax.clear_caches()
+
+
 class Program:
     """A function that is jitted at its first use, and never from inside another jitted function."""
 
     def __init__(self, function: Callable, threaded: bool, jit_options: dict[str, Any]) -> None:
         self.function, self.threaded, self.jit_options = function, threaded, jit_options
-        self.jitted = functools.cache(self._jit)
+        self.jitted, self.grown = functools.cache(self._jit), False
 
     def _jit(self, small: bool, wide: bool = True) -> Any:
         wanted: dict[str, Any] = {}
@@ -42,12 +58,22 @@ class Program:
             wanted |= QUICK_COMPILE if small else WIDE_VECTORS if wide else SHORT_LOOPS
             wanted |= ONE_THREAD if small or not self.threaded else {}
         options = {name: value for name, value in wanted.items() if _exists(name, value)}
-        return jax.jit(self.function, compiler_options=options, **self.jit_options)
+
+        @functools.wraps(self.function)
+        def traced(*arguments: Any) -> Any:
+            self.grown = True
+            return self.function(*arguments)
+
+        return jax.jit(traced, compiler_options=options, **self.jit_options)
 
     def __call__(self, *arguments: Any, small: bool = False) -> Any:
         """Run it. `small` says that the compile will take longer than all the runs."""
         # The model, where there is one, comes first.
-        return self.jitted(small, getattr(arguments[0], "wide_vectors", True))(*arguments)
+        result = self.jitted(small, getattr(arguments[0], "wide_vectors", True))(*arguments)
+        if self.grown:
+            self.grown = False
+            _make_room()
+        return result
 
 
 def program(*, threaded: bool = False, **jit_options: Any) -> Callable[[Callable], Program]:
