@@ -49,6 +49,7 @@ def test_gradient_steps_are_accelerated_too():
 
 
 @pytest.mark.filterwarnings("ignore::jaxem.FitWarning")
+@pytest.mark.thorough
 def test_converged_means_that_plain_em_gains_no_more():
     x, model = hard.structureless().x, GaussianMixture(6)
     fits = jaxem.fit(model, x, restarts=32).restarts

@@ -79,6 +79,7 @@ def test_bad_options_are_refused():
         replicated().interval(95)
 
 
+@pytest.mark.thorough
 def test_a_chain_has_the_errors_of_its_forward_algorithm_and_is_drawn_anew():
     rng = np.random.default_rng(0)
     x = rng.poisson(np.array([3, 8])[(rng.random(400) < 0.15).cumsum() % 2]).astype(float)
@@ -113,6 +114,7 @@ def test_a_chain_has_the_errors_of_its_forward_algorithm_and_is_drawn_anew():
     np.testing.assert_array_equal(flatten(aligner(swapped, params)), flatten(params))
 
 
+@pytest.mark.thorough
 def test_rotations_of_factors_are_one_maximum_with_errors():
     rng = np.random.default_rng(0)
     loadings = np.kron(np.eye(2), np.ones((3, 1))) + 0.2 * rng.normal(size=(6, 2))

@@ -179,6 +179,7 @@ def test_help_and_file_errors_do_not_wait_for_jax():
     assert imported(process) & {"jax", "pandas"} == {"pandas"}
 
 
+@pytest.mark.thorough
 def test_second_run_compiles_nothing(tmp_path):
     line = ["-m", "jaxem", "fit", PENGUINS, "-k", "2", "-c", "body_mass_g", "--restarts", "1"]
     first = python(*line, XDG_CACHE_HOME=str(tmp_path))

@@ -35,6 +35,7 @@ def on_four_devices():
     both(X[:29_999], restarts=3, **OPTIONS)
 
 
+@pytest.mark.thorough
 def test_four_devices():
     flags = "--xla_force_host_platform_device_count=4"
     processes.finish(processes.start(on_four_devices, XLA_FLAGS=flags))
@@ -76,6 +77,7 @@ def on_one_of_two_hosts(port, process, folder):
         jaxem.fit(MODEL, X[own], seed=process)
 
 
+@pytest.mark.thorough
 def test_two_processes_with_unequal_shares(tmp_path):
     with socket.create_server(("localhost", 0)) as probe:
         port = probe.getsockname()[1]

@@ -11,6 +11,7 @@ by_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @by_page
+@pytest.mark.thorough
 def test_code_runs(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)

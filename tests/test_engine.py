@@ -111,6 +111,7 @@ def test_gradient_em_takes_any_optax_optimiser():
     assert fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-3)
 
 
+@pytest.mark.thorough
 def test_large_data_give_the_same_fit_in_blocks_and_threads(monkeypatch):
     def run():
         return jaxem.fit(GaussianMixture(5), LARGE, restarts=3, algorithm=EM())

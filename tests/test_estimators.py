@@ -46,7 +46,7 @@ def name_of(check):
     return getattr(check, "func", check).__name__
 
 
-@pytest.mark.skipif(not os.environ.get("JAXEM_THOROUGH"), reason="JAXEM_THOROUGH is not set")
+@pytest.mark.skipif(not os.environ.get("JAXEM_EVERY_CHECK"), reason="JAXEM_EVERY_CHECK is not set")
 @pytest.mark.parametrize("kind", [*PEERS, PLSA])
 def test_every_check_of_scikit_learn(kind):
     from sklearn.utils.estimator_checks import check_estimator
@@ -62,6 +62,7 @@ OWN_SHAPES = "dtype|1feature|1sample|sparse|equivalence|pickle|clustering|featur
 
 
 @pytest.mark.parametrize("kind", [GaussianMixture, KMeans])
+@pytest.mark.thorough
 def test_checks_of_scikit_learn_that_share_shapes(kind):
     checks = estimator_checks_generator(quick(kind))
     chosen = [(e, c) for e, c in checks if not re.search(f"{OWN_SHAPES}|array_api", name_of(c))]
@@ -150,6 +151,7 @@ def test_lda_scores_as_scikit_learn_does():
 
 
 @pytest.mark.parametrize("kind", [*PEERS, PLSA])
+@pytest.mark.thorough
 def test_batches_reach_the_whole_fit(kind):
     x = X if kind in (GaussianMixture, KMeans) else COUNTS
     online = quick(kind)

@@ -90,6 +90,7 @@ def fit_of_kernel(counts, alpha, eta, steps, n=10_000, sweeps=60):
         pytest.param(np.array([[2, 2], [0, 3]]), 2, (2, 2), id="uncollapsed"),
     ],
 )
+@pytest.mark.thorough
 def test_states_follow_the_enumerated_posterior(counts, steps, uncollapsed):
     p, post, _ = fit_of_kernel(counts, ALPHA, ETA, steps)
     assert tuple(len(side.uncollapsed) for side in post.schedule) == uncollapsed
@@ -98,6 +99,7 @@ def test_states_follow_the_enumerated_posterior(counts, steps, uncollapsed):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.thorough
 def test_many_topics_follow_the_enumerated_posterior():
     assert draws.grid(35) == (3, 16)
     p, _, accepted = fit_of_kernel(np.eye(2), np.linspace(0.1, 1, 35), 0.05, 1, 20_000, 10)
@@ -113,6 +115,7 @@ def test_without_the_correction_the_posterior_is_wrong(monkeypatch):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("prior", "dtype"), [(0.1, np.float32), (1e-12, np.float64)])
+@pytest.mark.thorough
 def test_counts_and_log_joint_belong_to_the_topics(prior, dtype):
     rng = np.random.default_rng(0)
     counts = rng.poisson(np.outer(rng.gamma(0.5, size=40), rng.gamma(0.5, size=60)) * 3)
@@ -271,6 +274,7 @@ def test_every_chain_finds_the_planted_topics_in_one_order(case, result):
     assert result.acceptance > 0.95
 
 
+@pytest.mark.thorough
 def test_params_are_counts_plus_priors_as_in_variational_em(case, result):
     assert isinstance(result.params, jaxem.LDAParams)
     assert result.params.topic_word.dtype == np.float64
@@ -279,6 +283,7 @@ def test_params_are_counts_plus_priors_as_in_variational_em(case, result):
     np.testing.assert_allclose(result.posterior(case.x)[case.labels < 0], 1 / 3)
 
 
+@pytest.mark.thorough
 def test_a_chain_depends_on_the_seed_and_its_number_alone(case, result):
     model = jaxem.LDA(3)
     alone = jaxem.gibbs(model, sparse.coo_array(case.x), chains=1, sweeps=200)

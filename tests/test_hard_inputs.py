@@ -75,6 +75,7 @@ def test_groups_further_apart_than_any_expansion_can_hold(gap):
 
 @pytest.mark.parametrize("function", [hard.tight_real_cluster, hard.far_apart_pairs])
 @pytest.mark.parametrize("dtype", [None, "float32"])
+@pytest.mark.thorough
 def test_precision_holds_where_the_fast_form_is_used(function, dtype):
     case = function()
     case = hard.replace(
@@ -93,12 +94,14 @@ def test_tiny_scale_moves_the_likelihood_by_its_jacobian(make):
     assert gain == pytest.approx(-2 * np.log(1e-5), abs=1e-6)
 
 
+@pytest.mark.thorough
 def test_mixed_units_with_diagonal_covariances(make):
     case = make(hard.mixed_units)
     assert same_partition(fit_to(case, "diag").predict(case.x), case.labels)
 
 
 @pytest.mark.parametrize("form", ["full", "diag"])
+@pytest.mark.thorough
 def test_constant_column(make, form):
     plain, case = make(hard.three_blobs), make(hard.constant_column)
     ours, theirs = noted(case, "Constant: column 2", form), fit_to(plain, form)
@@ -114,6 +117,7 @@ def test_collinear_columns(make):
     assert not fit.collapsed
 
 
+@pytest.mark.thorough
 def test_more_columns_than_rows(make):
     case = make(hard.more_columns_than_rows)
     assert same_partition(fit_to(case, "diag").predict(case.x), case.labels)
@@ -129,6 +133,7 @@ def test_repeated_rows(make, restarts):
     np.testing.assert_allclose(np.sort(fit.params.components.means[:, 0]), [0, 5], atol=0.7)
 
 
+@pytest.mark.thorough
 def test_rounded_values(make):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
@@ -145,6 +150,7 @@ def test_indicator_column(make, form):
     assert same_partition(fit_to(case, form).predict(case.x), case.labels)
 
 
+@pytest.mark.thorough
 def test_small_sample(make):
     case = make(hard.small_sample)
     fit = fit_to(case, restarts=512)
@@ -172,6 +178,7 @@ def test_stranded_start(make):
     assert np.isfinite(fit.posterior(case.x)).all()
 
 
+@pytest.mark.thorough
 def test_slow_overlap(make):
     case = make(hard.slow_overlap)
     fit = fit_to(case, restarts=2)
@@ -181,6 +188,7 @@ def test_slow_overlap(make):
     assert end.log_likelihood - fit.log_likelihood < 1e-4
 
 
+@pytest.mark.thorough
 def test_structureless(make):
     case = make(hard.structureless)
     fit, again, more = (fit_to(case, restarts=r, seed=5) for r in (8, 8, 16))
@@ -212,6 +220,7 @@ def test_missing_value(make):
 
 
 @pytest.mark.parametrize(("seed", "dtype"), [(0, "float32"), (1, "float64")])
+@pytest.mark.thorough
 def test_many_rows(seed, dtype):
     case = hard.many_rows(seed, n=10_000_000 if dtype == "float32" else 4_000_000)
     x = case.x.astype(dtype)[:, 0]

@@ -63,6 +63,7 @@ def test_steps_are_scikit_learns(steps):
     assert fit.trace[-1] == pytest.approx(-fit.inertia / 2)
 
 
+@pytest.mark.thorough
 def test_large_table_follows_scikit_learn_on_the_fast_path():
     x = np.random.default_rng(0).normal(size=(30_000, 35)) + 1e3
     fit = jaxem.fit(KMeans(43), x, init={"centers": x[:43]}, tol=0, max_iter=3)
@@ -139,14 +140,17 @@ def test_results_of_a_fit():
     assert f"inertia {fit.inertia:.10g}" in repr(fit)
     assert f"{fit.params.centers[2, 1]:.5g}" in repr(fit)
     assert pickle.loads(pickle.dumps(fit)).inertia == fit.inertia
-    assert set(fit.restarts.start) == {"kmeans++"}
+    assert set(fit.restarts.start) == {"kmeans++", "move"}
     assert_fixed_point(jaxem.fit(KMeans(3), BLOBS.x, init="rows"), BLOBS.x)
 
 
 @pytest.mark.parametrize("scale", [1e-300, 3e-140, 1e-7, 7e9, 1e140, 1e300])
 def test_scale_changes_nothing_but_the_scale(scale):
-    plain, scaled = (jaxem.fit(KMeans(3), SQUARE * s, tol=300) for s in (1, scale))
-    assert plain.restarts.n_iter.sum() < jaxem.fit(KMeans(3), SQUARE).restarts.n_iter.sum()
+    plain, scaled = (jaxem.fit(KMeans(3), SQUARE * s, restarts=64, tol=300) for s in (1, scale))
+    tight = jaxem.fit(KMeans(3), SQUARE, restarts=64)
+    assert plain.restarts.n_iter.sum() < tight.restarts.n_iter.sum()
+    searched = (jaxem.fit(KMeans(3), SQUARE * s).predict(SQUARE * s) for s in (1, scale))
+    assert same_partition(*searched)
     np.testing.assert_array_equal(scaled.restarts.n_iter, plain.restarts.n_iter)
     np.testing.assert_allclose(
         scaled.restarts.params.centers / scale, plain.restarts.params.centers, rtol=1e-12
@@ -209,7 +213,7 @@ def test_labelled_rows_stay_in_their_cluster():
 def test_a_class_without_labels_starts_among_the_unlabelled_rows():
     labels = np.where(BLOBS.labels == 2, 0, BLOBS.labels)
     labels[np.flatnonzero(BLOBS.labels == 1)[:5]] = -1
-    for fit in jaxem.fit(KMeans(3), BLOBS.x, labels=labels).restarts:
+    for fit in jaxem.fit(KMeans(3), BLOBS.x, labels=labels, restarts=32).restarts:
         assert 2 in fit.predict(BLOBS.x[labels < 0])
 
 
@@ -227,6 +231,7 @@ def test_missing_cells_are_left_out_of_distances_and_means():
     np.testing.assert_allclose(fit.impute(x), filled)
 
 
+@pytest.mark.thorough
 def test_a_few_far_rows_among_many_get_their_own_centres():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(60_000, 10))

@@ -42,6 +42,7 @@ def test_groups_are_recovered_with_their_sum_of_squares(name, dtype):
 
 
 @pytest.mark.parametrize(("gap", "forced"), [(1e5, None), (1e12, None), (1e5, "float32")])
+@pytest.mark.thorough
 def test_far_pairs_in_a_table_large_enough_for_float32(gap, forced):
     pairs = [hard_inputs.far_apart_pairs(seed, gap) for seed in range(100)]
     x, labels = np.vstack([c.x for c in pairs]), np.hstack([c.labels for c in pairs])
@@ -81,7 +82,7 @@ def test_structureless(dtype):
         fit, again, more, cut = run(), run(), run(restarts=64), run(tol=0, max_iter=2)
         assert_fixed_point(fit, x)
         np.testing.assert_array_equal(again.params.centers, fit.params.centers)
-        assert more.inertia <= fit.inertia * (1 + 1e-12)
+        assert fit.inertia * (1 - 1e-12) <= more.inertia <= run(restarts=32).inertia * (1 + 1e-12)
         assert cut.inertia == pytest.approx(distances(x, cut.params.centers).min(axis=1).sum())
 
 
@@ -108,6 +109,7 @@ def test_missing_value(dtype):
         jaxem.fit(KMeans(3), np.where(np.isnan(x), np.inf, x))
 
 
+@pytest.mark.thorough
 def test_many_rows_in_float32():
     case = hard_inputs.many_rows()
     x = case.x.astype(np.float32)

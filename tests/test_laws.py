@@ -50,6 +50,7 @@ def test_laws_hold(name):
 
 
 @cases("test_restart_is_the_same_whatever_the_batch")
+@pytest.mark.thorough
 def test_restart_is_the_same_whatever_the_batch(name, monkeypatch):
     together = fitted(name)
     monkeypatch.setattr(plan, "MAX_LANES", 1)
@@ -61,6 +62,7 @@ def test_restart_is_the_same_whatever_the_batch(name, monkeypatch):
 
 
 @cases("test_gradient_em_reaches_the_closed_forms_optimum", lambda case: case.gradient_em)
+@pytest.mark.thorough
 def test_gradient_em_reaches_the_closed_forms_optimum(name):
     fit = restarts(name, 4, jaxem.GradientEM())[0]
     assert fit.converged

@@ -70,6 +70,7 @@ def assert_close(params, expected, **tolerances):
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1, 1e6), (1e6, 0), (1e-6, 0), (1e-3, -1e6)])
+@pytest.mark.thorough
 def test_every_start_reaches_the_maximum_at_any_scale(scale, shift):
     fits = fit_normals(X * scale + shift).restarts
     assert fits.converged.all()
@@ -95,6 +96,7 @@ def test_a_weight_is_so_many_rows():
     assert weighted.log_likelihood == pytest.approx(repeated.log_likelihood, abs=2e-5)
 
 
+@pytest.mark.thorough
 def test_labels_and_fixed_values_are_honoured():
     labels = np.where(np.arange(len(X)) < 30, 1 - Z, -1)
     fit = fit_normals(labels=labels, fixed={"mean": {0: 3.5}}, restarts=2)
@@ -178,6 +180,7 @@ def test_the_bounds_curvature_is_the_complete_information():
     assert -bend == pytest.approx(435.317853798966, rel=1e-10)
 
 
+@pytest.mark.thorough
 def test_regressions_of_large_counts_from_a_partial_init():
     def regressions(p, row, z):
         mean = jnp.exp(p["line"]["level"][z] + p["line"]["slope"][z] * row["x"])

@@ -82,6 +82,7 @@ def test_empty_rows_change_nothing():
     assert (fit.log_likelihood, fit.bic) == (fitted().log_likelihood, fitted().bic)
 
 
+@pytest.mark.thorough
 def test_a_large_table_with_every_number_of_gaps():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(30_000, 7)) @ (np.eye(7) + 0.3) + 5 * rng.integers(2, size=(30_000, 1))

@@ -210,6 +210,7 @@ def test_without_matplotlib_the_message_says_how_to_get_it(command, monkeypatch)
     assert "pip install" in out
 
 
+@pytest.mark.thorough
 def test_the_example_runs_without_the_reference_data(capsys, monkeypatch, tmp_path):
     monkeypatch.delenv("JAXEM_REFERENCE", raising=False)
     monkeypatch.setattr(sys, "argv", ["", "--restarts", "64", "--plot", str(tmp_path / "a.png")])

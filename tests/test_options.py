@@ -123,6 +123,7 @@ def test_fixed_values(name, value, n_params):
     assert fit.bic == pytest.approx(-2 * fit.log_likelihood + n_params * np.log(150))
 
 
+@pytest.mark.thorough
 def test_a_component_is_held_by_its_number_also_in_gradient_em():
     by_nan = jaxem.fit(MODEL, X, fixed={"means": [[0.3, 0.3], [np.nan] * 2]}, restarts=4)
     fixed = {"means": {0: [0.3, 0.3]}}

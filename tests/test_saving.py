@@ -44,6 +44,7 @@ def rewrite(path, change):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thorough
 def test_loaded_fit_is_the_saved_one(name, tmp_path):
     fit, x = fitted(name), CASES[name][1]
     fit.save(tmp_path / "fit")
@@ -67,6 +68,7 @@ def test_files_of_every_release_open(file, tmp_path):
     assert_same(jaxem.load(tmp_path / "again", CASES[file.stem][0]).params, fit.params)
 
 
+@pytest.mark.thorough
 def test_levels_and_draws_survive(tmp_path):
     (fit := fitted("product")).save(tmp_path / "fit")
     loaded = jaxem.load(tmp_path / "fit")
@@ -106,6 +108,7 @@ class Shifted(families.Poisson):
         return x - self.least[:, None]
 
 
+@pytest.mark.thorough
 def test_own_class_is_passed_back_in(path):
     model = jaxem.Mixture(Shifted(margin=1), 2)
     (fit := jaxem.fit(model, COUNTS + 50, restarts=1, tol=0, max_iter=0)).save(path)
@@ -192,13 +195,9 @@ def test_replaced_file_stays_private(path):
 
 @pytest.mark.parametrize("scale", [1e200, 1e-200])
 def test_fit_that_float64_cannot_hold_is_not_saved(tmp_path, scale):
+    model = CASES["prior"][0].replace(family=families.Gaussian("spherical"))
     with pytest.warns(jaxem.FitWarning):
-        fit = jaxem.fit(
-            CASES["prior"][0].replace(family=families.Gaussian("spherical")),
-            scale * COUNTS,
-            restarts=2,
-            max_iter=0,
-        )
+        fit = jaxem.fit(model, scale * COUNTS, restarts=2, max_iter=1)
     with pytest.raises(ValueError, match="Rescale the data"):
         fit.save(tmp_path / "fit")
     assert not list(tmp_path.iterdir())
@@ -214,7 +213,7 @@ def test_values_come_back_as_they_were():
 
 
 def test_notebook_display_escapes_names():
-    fit = fitted("gaussian")
+    fit = saved.make("gaussian", max_iter=1)
     facts = fit.restarts.facts._replace(columns=("<script>", "b", "c", "d"))
     page = dataclasses.replace(fit.restarts, facts=facts)[0]._repr_html_()
     assert ("&lt;script&gt;" in page, "<script>" in page) == (True, False)

@@ -82,6 +82,7 @@ def test_moves_work_around_fixed_centres():
     assert len(set(fit.predict(CELLS))) == 36
 
 
+@pytest.mark.thorough
 def test_a_search_on_a_sample_finds_a_rare_group_and_scores_all_rows():
     x = rng.normal(size=(60_000, 2)) + rng.integers(2, size=(60_000, 1)) * [6, 0]
     x[1000:1012] += [0, 40]

@@ -73,6 +73,7 @@ def test_no_model_wins_by_collapsing(criterion):
     assert (spiked.bic < choice.table.bic[0], spiked.held_out > choice.table.held_out[0]) == (1, 1)
 
 
+@pytest.mark.thorough
 def test_a_far_outlier_still_gets_its_component():
     x = np.vstack([np.random.default_rng(0).normal(size=(149, 4)), np.full(4, 1e4)])
     with pytest.warns(jaxem.FitWarning, match="single row"):

@@ -142,6 +142,7 @@ def test_converged_bound_is_sklearns_score_of_the_topics():
     np.testing.assert_allclose(result.posterior(X), peer.transform(X), atol=0.01)
 
 
+@pytest.mark.thorough
 def test_learned_alpha_maximises_the_bound_and_finds_the_mean_shares():
     result = fit(LDA(K, alpha="auto", eta=0.2))
     mean_log = expected_log(result.params.doc_topic[1:]).mean(axis=0)
@@ -170,6 +171,7 @@ def test_pure_layer_takes_traced_and_sparse_counts():
         jaxem.log_likelihood(model, START, X[:10])
 
 
+@pytest.mark.thorough
 def test_gradient_em_reaches_plsas_maximum():
     result = fit(MODELS["plsa"], algorithm=jaxem.GradientEM(), tol=1e-3)
     assert result.objective == pytest.approx(fitted("plsa").objective, abs=0.05)
@@ -233,6 +235,7 @@ def test_empty_documents(name):
     np.testing.assert_allclose(result.topics[order], expected, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_many_topics():
     case = hard_inputs.many_topics()
     result = jaxem.fit(LDA(case.k), case.x, restarts=1, tol=0, max_iter=10, dtype="float32")
@@ -242,6 +245,7 @@ def test_many_topics():
 
 
 @pytest.mark.parametrize("model", [PLSA(3), LDA(3)], ids=["plsa", "lda"])
+@pytest.mark.thorough
 def test_held_out_documents(model):
     case = hard_inputs.held_out_documents()
     result = jaxem.fit(model, case.x, restarts=2)
@@ -264,7 +268,7 @@ def test_scale_of_the_counts_does_not_matter_to_plsa(scale):
 def test_fixed_topic_is_held_while_the_others_adapt():
     known = np.append(TOPICS[0], 0)
     result = fit(MODELS["plsa"], fixed={"topic_word": {1: known}}, tol=None)
-    np.testing.assert_array_equal(result.topics[1], known)
+    np.testing.assert_array_equal(result.params.topic_word[1], known)
     for topic in TOPICS:
         assert np.abs(result.topics[:, :-1] - topic).sum(axis=1).min() < 0.3
     assert result.converged

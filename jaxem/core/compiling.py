@@ -39,7 +39,7 @@ def _most_mappings() -> float:
     return MAPPINGS_SHARE * int(MAX_MAPPINGS.read_text()) if MAX_MAPPINGS.exists() else math.inf
 
 
-def _make_room() -> None:
+def make_room() -> None:
     """Drop all compiled programs before there are so many that the next would end the process."""
     if _most_mappings() < math.inf and MAPPINGS.read_bytes().count(b"\n") > _most_mappings():
         jax.clear_caches()
@@ -72,7 +72,7 @@ class Program:
         result = self.jitted(small, getattr(arguments[0], "wide_vectors", True))(*arguments)
         if self.grown:
             self.grown = False
-            _make_room()
+            make_room()
         return result
 
 
