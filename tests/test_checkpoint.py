@@ -139,3 +139,18 @@ def test_damaged_foreign_and_newer_files_are_refused(saved, tmp_path):
     assert_refused(path, "newer jaxem")
     with pytest.raises(FileNotFoundError, match="Cannot write the checkpoint"):
         fit_to(tmp_path / "absent" / "fit")
+
+
+def test_a_search_resumes_to_the_same_end(tmp_path, monkeypatch):
+    plain, segment, calls = fit_to(restarts=None), Pool.segment, itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(calls) == 60:
+            raise KeyboardInterrupt
+        return segment(*arguments)
+
+    monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(Pool, "segment", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fit_to(tmp_path / "fit", restarts=None)
+    assert_identical(fit_to(tmp_path / "fit", restarts=None), plain)

@@ -108,7 +108,9 @@ def test_a_sample_keeps_sums_far_rows_and_every_label():
 
 def test_centres_merge_as_in_wards_method():
     points = rng.normal(size=(3, 30, 2))
-    merged = moves._merge(points.copy(), np.ones((3, 30)), np.zeros(30, bool), 7)
+    merged = moves._merge(
+        points.copy(), np.ones((3, 30)), np.zeros(30, bool), np.zeros((3, 30), bool), 7
+    )
     for ours, some in zip(merged, points, strict=True):
         z = hierarchy.fcluster(hierarchy.ward(some), 7, "maxclust")
         theirs = np.array([some[z == j].mean(axis=0) for j in range(1, 8)])

@@ -33,13 +33,13 @@ WINNERS, LEADERS = 2, 16
 # This many rounds without a better optimum end a search. A long one counts once for each time.
 PATIENCE, PATIENCE_SECONDS = 3, 0.08
 # One is enough where this share of the starts led to the best value; these, where only one did.
-EASY, LONE_PATIENCE = 3 / 4, 10
+EASY, LONE_PATIENCE = 3 / 4, 16
 # An optimum counts as better when it gains this many nats a row.
 WORTHWHILE = 1e-4
 # Making a start or a move costs about this many passes.
 START_PASSES = 16
 # A search that keeps gaining ends after this much work, or this many times its first round's.
-MAX_SECONDS, MAX_ROUNDS_OF_WORK = 3.0, 4
+MAX_SECONDS, MAX_ROUNDS_OF_WORK = 4.0, 4
 # A sample has this many rows, or more for many components or parameters, up to a limit for each.
 SAMPLE_ROWS, SAMPLE_ROWS_PER_COMPONENT, SAMPLE_ROWS_PER_PARAMETER = 8192, (256, 1024), 2
 # A sample earns its compile when the data are this many times as large.

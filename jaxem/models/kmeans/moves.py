@@ -10,6 +10,10 @@ import numpy as np
 MAX_ADDED = 5
 # The share of moves that cross two optima.
 CROSSED = 0.7
+# The share that keep their added rows, as Ward's rule undervalues a centre that has yet to settle.
+FORCED = 0.6
+# An added row is drawn by its squared distance, times one of these powers of its cluster's inertia.
+FOCUS = (0, 2, 6)
 
 
 def _distances(centers: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -26,8 +30,13 @@ def _nearest(centers: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.nd
     return labels, distances[np.arange(len(points)), labels]
 
 
-def _merge(centers: np.ndarray, sizes: np.ndarray, apart: np.ndarray, k: int) -> np.ndarray:
-    """Ward's merges, for a batch `[b, m, d]`, down to k. Two that are `apart` never merge."""
+def _merge(
+    centers: np.ndarray, sizes: np.ndarray, apart: np.ndarray, kept: np.ndarray, k: int
+) -> np.ndarray:
+    """Ward's merges, for a batch `[b, m, d]`, down to k.
+
+    Two that are `apart` never merge with each other, nor does one that is `kept` with any.
+    """
     batch, m, _ = centers.shape
     each, alive = np.arange(batch), sizes >= 0
     inverse = 1 / np.maximum(sizes, 1e-12 * sizes.max())
@@ -37,6 +46,7 @@ def _merge(centers: np.ndarray, sizes: np.ndarray, apart: np.ndarray, k: int) ->
     costs[
         ~(alive[..., None] & alive[:, None]) | (apart[:, None] & apart) | np.eye(m, dtype=bool)
     ] = np.inf
+    costs[kept[..., None] | kept[:, None]] = np.inf
     # A centre's least cost can only rise when others merge, so it is checked when it comes up.
     least = costs.min(axis=2)
     while len(each := each[alive[each].sum(axis=1) > k]):
@@ -83,10 +93,16 @@ def breed(
     nearest = {i: _nearest(leaders[i], points) for i in used}
     m = 2 * k + MAX_ADDED
     centers, sizes = np.zeros((count, m, d)), np.full((count, m), -1.0)
+    apart, kept = np.zeros(m, bool), np.zeros((count, m), bool)
+    apart[:k] = False if held is None else held
+    forced = (rng.random(count) < FORCED) & (k - apart.sum() > MAX_ADDED)
     for child, (first, second) in enumerate(pairs):
         labels, distances = nearest[first]
         added = rng.integers(2) if crossed[child] else rng.integers(1, MAX_ADDED + 1)
-        cumulative = np.cumsum(weights * np.maximum(distances + norms, 0))
+        errors = weights * np.maximum(distances + norms, 0)
+        inertias = np.bincount(labels, errors)
+        focus = (inertias / (inertias.max() or 1)) ** rng.choice(FOCUS)
+        cumulative = np.cumsum(errors * focus[labels])
         rows = points[np.searchsorted(cumulative[:-1], rng.random(added) * cumulative[-1])]
         pool = [leaders[first]]
         for more in [leaders[second]] * bool(crossed[child]) + [rows] * bool(added):
@@ -99,6 +115,5 @@ def breed(
         mass = sizes[child, :pool_size] = np.bincount(labels, weights, pool_size)
         centers[child, :pool_size] = np.vstack(pool)
         centers[child, np.flatnonzero(mass)] = (member @ points)[mass > 0] / mass[mass > 0, None]
-    apart = np.zeros(m, bool)
-    apart[:k] = False if held is None else held
-    return _merge(centers, sizes, apart, k), pairs[:, 0]
+        kept[child, pool_size - added : pool_size] = forced[child]
+    return _merge(centers, sizes, apart, kept, k), pairs[:, 0]
