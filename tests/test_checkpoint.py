@@ -142,12 +142,13 @@ def test_damaged_foreign_and_newer_files_are_refused(saved, tmp_path):
 
 
 def test_a_search_resumes_to_the_same_end(tmp_path, monkeypatch):
-    plain, segment, calls = fit_to(restarts=None), Pool.segment, itertools.count(1)
+    plain, segment, calls = fit_to(restarts=None), Pool.segment, itertools.count()
 
-    def interrupted(*arguments):
-        if next(calls) == 60:
+    def interrupted(pool, *arguments):
+        among_moves = pool.restarts.max() >= plain.restarts.search.starts
+        if among_moves and next(calls) == 3:
             raise KeyboardInterrupt
-        return segment(*arguments)
+        return segment(pool, *arguments)
 
     monkeypatch.setattr(checkpoint, "INTERVAL_SECONDS", 0)
     monkeypatch.setattr(Pool, "segment", interrupted)
