@@ -53,9 +53,9 @@ class Field:
         paused = (self.outcomes.status[queue] == Status.MAX_ITER.code) & (limit < self.max_iter)
         self.outcomes.status[queue[paused]] = Status.DROPPED.code
 
-    def having(self, *statuses: Status) -> np.ndarray:
-        """The numbers of the runs that stopped for one of these reasons."""
-        return np.flatnonzero(np.isin(self.outcomes.status, [status.code for status in statuses]))
+    def having(self, status: Status) -> np.ndarray:
+        """The numbers of the runs that stopped for this reason."""
+        return np.flatnonzero(self.outcomes.status == status.code)
 
     @property
     def nat(self) -> float:

@@ -73,7 +73,7 @@ class Reading(Maths):
         return None
 
     def default_restarts(self, data: Dataset) -> int | None:
-        """How many starts to run to the end, where the engine's default does not suit."""
+        """How many starts a search should race, with no moves, where its own plan does not suit."""
         return None
 
     @property

@@ -16,16 +16,11 @@ FORCED = 0.6
 FOCUS = (0, 2, 6)
 
 
-def _distances(centers: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """`[n, k]` squares. Rounding only blurs a choice that Lloyd's steps then make again."""
-    distances = points @ (-2 * centers.T)
-    distances += (centers**2).sum(axis=1)
-    return distances
-
-
 def _nearest(centers: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each point's nearest centre, and its squared distance less the point's squared norm."""
-    distances = _distances(centers, points)
+    # Rounding only blurs a choice that Lloyd's steps then make again.
+    distances = points @ (-2 * centers.T)
+    distances += (centers**2).sum(axis=1)
     labels = distances.argmin(axis=1)
     return labels, distances[np.arange(len(points)), labels]
 
