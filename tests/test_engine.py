@@ -151,8 +151,8 @@ def test_every_product_names_its_precision(x, monkeypatch):
     class Lowered(Exception):
         pass
 
-    def lower(*arguments, small):
-        raise Lowered(segment.jitted(small).lower(*arguments).as_text())
+    def lower(*arguments, quick):
+        raise Lowered(segment.jitted(quick, arguments).lower(*arguments).as_text())
 
     segment = stepper._segment
     monkeypatch.setattr(stepper, "_segment", lower)

@@ -13,7 +13,7 @@ from jaxem import KMeans, KMeansParams
 from jaxem.core import bound
 from jaxem.core.chunks import Rows, chunk
 from jaxem.core.numerics import Precision, double_precision
-from jaxem.engine.feed import groups
+from jaxem.engine.workload import groups
 from jaxem.models.kmeans import kernels
 from tests import hard_inputs, reference
 

@@ -13,7 +13,7 @@ from jaxem import families
 from jaxem.core import bound
 from jaxem.core.chunks import chunk
 from jaxem.core.numerics import Precision, double_precision
-from jaxem.engine.feed import groups
+from jaxem.engine.workload import groups
 
 pytestmark = pytest.mark.xdist_group("stream")
 

@@ -14,7 +14,7 @@ import jaxem
 from jaxem import LDA, PLSA, LDAParams, PLSAParams
 from jaxem.core.chunks import chunk
 from jaxem.core.numerics import double_precision, tree_take
-from jaxem.engine.feed import groups
+from jaxem.engine.workload import groups
 from jaxem.models.topics import special as fast
 from jaxem.models.topics import tokens
 from jaxem.models.topics.tokens import Logits

@@ -14,20 +14,31 @@ def folder() -> Path:
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "jaxem"
 
 
+def _own_folder() -> Path | None:
+    """`folder()`, unless there is no home or it is read-only, which only makes a fit slower."""
+    try:
+        # What is found there is run, so nobody else may write to it.
+        (place := folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return place if os.access(place, os.W_OK) else None
+
+
 def configure(enabled: bool) -> None:
-    """Set up JAX's persistent cache. JAX's own environment variables come first."""
+    """Set up the cache. JAX's own environment variables come first."""
     import jax
+
+    from jaxem.cli.shelf import Shelf
+    from jaxem.core.compiling import Program
 
     if not enabled:
         jax.config.update("jax_enable_compilation_cache", False)
         return
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        try:
-            # JAX runs what it finds there, so nobody else may write to it.
-            (place := folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
-        except (OSError, RuntimeError):
-            return  # No home, or a read-only one: the fit is only slower.
-        if not os.access(place, os.W_OK):
+        if (place := _own_folder()) is None:
+            return
+        if jax.default_backend() == "cpu" and jax.device_count() == 1:
+            Program.shelf = Shelf(place)
             return
         jax.config.update("jax_compilation_cache_dir", str(place))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:

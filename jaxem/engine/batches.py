@@ -17,10 +17,11 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, double_precision, tree_take, tree_where
 from jaxem.engine import devices as hardware
 from jaxem.engine import stepper
-from jaxem.engine.feed import Feed, groups
+from jaxem.engine.feed import Feed
 from jaxem.engine.loop import Limits, State, Status
 from jaxem.engine.plan import Machine
 from jaxem.engine.stepper import Log, Stepper
+from jaxem.engine.workload import groups
 
 # Multiples of this number, modulo 1, fill the unit interval as evenly as any.
 GOLDEN = (5**0.5 - 1) / 2

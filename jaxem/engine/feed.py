@@ -8,25 +8,17 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxem.core.chunks import Block, Cost, Rows, chunk, n_rows, round_up
-from jaxem.core.data import Dataset
-from jaxem.core.model import Model
-from jaxem.core.numerics import Precision, tree_take
+from jaxem.core.chunks import Block, Rows, chunk, n_rows, round_up
+from jaxem.core.numerics import Precision
 from jaxem.core.sources import is_mapped
 from jaxem.engine import devices as hardware
 from jaxem.engine.devices import Device, in_parallel
-from jaxem.engine.plan import Machine
+from jaxem.engine.workload import Workload, groups
 
 # A block is at most this much work, so that Ctrl-C is heard.
 MAX_BLOCK_SECONDS = 0.2
 # A pass shorter than this is not worth sharing among workers.
 MIN_SHARED_SECONDS = 2e-3
-
-
-def groups(model: Model, rows: Rows) -> Iterator[tuple[Any, Rows]]:
-    """`model.split`, with each row's weight and label."""
-    for index, x in model.split(rows.x):
-        yield index, tree_take(rows._replace(x=None), index)._replace(x=x)
 
 
 def _paged_in(rows: Rows) -> Rows:
@@ -49,27 +41,14 @@ class Feed:
     """Whether the restarts of a batch must begin together."""
 
     def __init__(
-        self,
-        model: Model,
-        data: Dataset,
-        machine: Machine,
-        devices: tuple[Device, ...],
-        lanes: int,
-        anchored: bool,
-        apart: bool,
+        self, work: Workload, devices: tuple[Device, ...], lanes: int, anchored: bool, apart: bool
     ) -> None:
-        self.model, self.data, self.machine = model, data, machine
+        model, data, machine = work.model, work.data, work.machine
+        self.work, self.model, self.data, self.machine = work, model, data, machine
         self.lanes, self.anchored, self.itemsize = lanes, anchored, 4
         """The pass that the chunks are sized for."""
-        self._costs: dict[Any, Cost] = {}
-        sample = data.sample(model.seed_size)
-        probe, scale = [rows for _, rows in groups(model, sample)], len(data) / n_rows(sample)
-        seconds = scale * sum(
-            machine.seconds(self._cost(rows.x), lanes) * n_rows(rows) for rows in probe
-        )
-        size = scale * sum(leaf.nbytes for leaf in jax.tree.leaves(probe))
-        room = machine.room(data.on_disk)
-        self._probe = [rows.x for rows in probe]
+        seconds = work.seconds(Precision("float32", anchored), lanes) * len(data) / data.total_rows
+        size, room = work.row_bytes * len(data), machine.room(data.on_disk)
 
         own = hardware.local(devices)
         everyone = list(own * max(1, machine.workers // len(own)))
@@ -95,14 +74,6 @@ class Feed:
         elif self.keeps:
             self.shares = self._load()
 
-    def _cost(self, x: Any) -> Cost:
-        """`model.cost`, which may trace, once for each kind of group."""
-        leaves, structure = jax.tree.flatten(x)
-        kind = self.anchored, structure, *(leaf.shape[1:] for leaf in leaves)
-        if kind not in self._costs:
-            self._costs[kind] = self.model.cost(x, self.anchored)
-        return self._costs[kind]
-
     def _load(self) -> list[list[Block]]:
         shares: list[list[Block]] = [[] for _ in self.homes]
         for blocks in self._stream():
@@ -115,16 +86,19 @@ class Feed:
 
         def fits(x: Any) -> bool:
             size, _ = self._layout(x, self.slice_rows)
-            return self.machine.fits(self.model.cost(x, precision.anchored), lanes, size, itemsize)
+            return self.machine.fits(
+                self.work.cost_of(x, precision.anchored), lanes, size, itemsize
+            )
 
-        if not all(map(fits, self._probe)):
+        if not all(map(fits, self.work.kinds)):
             self.lanes, self.anchored, self.itemsize = lanes, precision.anchored, itemsize
             if self.shares is not None:
                 self.shares = None  # A card may not hold the rows twice.
                 self.shares = self._load()
 
     def _layout(self, x: Any, n: int) -> tuple[int, int]:
-        return self.machine.layout(self._cost(x), self.lanes, n, self.itemsize)
+        cost = self.work.cost_of(x, self.anchored)
+        return self.machine.layout(cost, self.lanes, n, self.itemsize)
 
     @property
     def in_one_block(self) -> bool:

@@ -73,7 +73,7 @@ def _check_restarts(restarts: Any, starts: Starts) -> int | Search:
         raise ValueError(
             f"init has {starts.n_given} starts, but restarts is {count}; leave restarts out."
         )
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(starts.model.blank()))
+    size = 8 * starts.model.param_size
     checks.require_memory(PARAM_COPIES * count * size, f"Keeping {count:,} restarts", "run fewer")
     return count
 
@@ -156,10 +156,11 @@ def fit(
 
     def open_field(rows: Dataset, count: int) -> Field:
         if rows is data:
+            racing = isinstance(restarts, Search)
             new_runner = batching.runner if batching else Runner
-            runner = new_runner(bound, data, algorithm, count, dtype, devices, saved)
+            runner = new_runner(bound, data, algorithm, count, dtype, devices, saved, racing)
             return Field(runner, tol, max_iter, monitor)
-        runner = Runner(bound, rows, algorithm, count, dtype, hardware.local(devices))
+        runner = Runner(bound, rows, algorithm, count, dtype, hardware.local(devices), racing=True)
         rough = max(tol, SAMPLE_TOL * rows.row_weight)
         return Field(runner, rough, max_iter, monitor.show, finish=False)
 

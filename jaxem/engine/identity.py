@@ -13,8 +13,8 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Model
 from jaxem.core.numerics import Precision
 from jaxem.engine import loop
-from jaxem.engine.feed import groups
 from jaxem.engine.stepper import step
+from jaxem.engine.workload import groups
 
 # The rows that a step is traced on.
 TRACED_ROWS = 8

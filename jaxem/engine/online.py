@@ -20,7 +20,7 @@ from jaxem.engine import identity, plan
 from jaxem.engine.batches import BatchFeed, BatchStepper, Draws, least_rows, without_rows
 from jaxem.engine.loop import DEFAULT_MAX_ITER, Outcome, State, Status
 from jaxem.engine.pool import Steps, assign
-from jaxem.engine.runner import Report, Runner, _silent, not_started
+from jaxem.engine.runner import Report, Runner, not_started, silent
 from jaxem.engine.scoring import Scorer
 from jaxem.engine.starts import Starts
 from jaxem.engine.stepper import Log, Stepper
@@ -44,9 +44,7 @@ class _BatchRunner(Runner):
         super().__init__(model, batch, whole.algorithm, restarts, None, whole.devices)
         self.ladder, self.checkpoint, self.used = whole.ladder, whole.checkpoint, whole.used
         lanes = self._lanes(first, restarts)
-        self.feed = BatchFeed(
-            model, batch, self.machine, self.devices, lanes, first.anchored, False
-        )
+        self.feed = BatchFeed(self.work, self.devices, lanes, first.anchored, False)
         self.feed.draws = draws
 
     def _run_rung(self, rung: plan.Rung, *arguments: Any) -> None:  # type: ignore[override]
@@ -140,7 +138,7 @@ class OnlineRunner(Runner):
 
     def _budget(self, batches: _BatchRunner) -> int:
         first = self.ladder[0].precision
-        affordable = MAX_PASSES * self.seconds(first, 1) / batches.seconds(first, 1)
+        affordable = MAX_PASSES * self.work.seconds(first, 1) / batches.work.seconds(first, 1)
         return int(min(max(affordable, len(self.data) / len(batches.data)), DEFAULT_MAX_ITER / 2))
 
     def _on_batches(
@@ -185,7 +183,7 @@ class OnlineRunner(Runner):
         queue: np.ndarray,
         tol: float,
         max_iter: int,
-        report: Report = _silent,
+        report: Report = silent,
         finish: bool = True,
     ) -> None:
         tol, rough = self.method(tol)[1], self._rough

@@ -8,23 +8,25 @@ import jax
 import numpy as np
 
 from jaxem.algorithms import Algorithm
-from jaxem.core.chunks import Cost, n_rows, round_up
+from jaxem.core.chunks import n_rows, round_up
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision
 from jaxem.engine import plan
 from jaxem.engine.checkpoint import Checkpoint
-from jaxem.engine.devices import Device, in_parallel, local
-from jaxem.engine.feed import Feed, groups
+from jaxem.engine.devices import Device, in_parallel, local, span_hosts
+from jaxem.engine.feed import Feed
 from jaxem.engine.loop import Limits, Outcome, Status
 from jaxem.engine.pool import Pool, Steps, assign
 from jaxem.engine.stepper import Stepper
+from jaxem.engine.workload import Workload
 
 # A batch may be this much work without a second thought, to spare a compile for a smaller one.
 FREE_BATCH_SECONDS = 1e-3
-HEAVY_PARAM_BYTES = 100e3
-# The floats that an M step goes through for each parameter.
-M_STEP_FLOATS = 100
+# A step's many small operations cost little more for this many restarts than for one.
+TINY_LANES = 8
+# A race thins out from many runs to a few. If a batch of this many is so short, it serves for all.
+RACING_LANES, RACING_SECONDS = 4, 1e-2
 
 Report = Callable[[Steps, Outcome], None]
 """Told after each segment what steps were taken, and where all restarts have got to."""
@@ -40,23 +42,15 @@ def not_started(params: Params) -> Outcome:
     )
 
 
-def pass_seconds(model: Model, data: Dataset, machine: plan.Machine) -> float:
-    """About how long one worker takes for one step of one restart among many."""
-    sample, lanes = data.sample(model.seed_size), plan.MAX_LANES
-    seconds = sum(
-        machine.seconds(model.cost(rows.x, False), lanes) / lanes * n_rows(rows)
-        for _, rows in groups(model, sample)
-    )
-    params = sum(leaf.size for leaf in jax.tree.leaves(model.blank()))
-    return seconds * data.total_rows / n_rows(sample) + M_STEP_FLOATS * params / machine.floats
-
-
-def _silent(*_: Any) -> None:
-    pass
+def silent(*_: Any) -> None:
+    """A `Report` that nobody hears."""
 
 
 class Runner:
-    """A bound model with its data on the device, planned for about `restarts` restarts."""
+    """A bound model with its data on the device, planned for about `restarts` restarts.
+
+    `racing` says that ever fewer of them will be taken on, as in a `Search`.
+    """
 
     stepper_type: type[Stepper] = Stepper
 
@@ -69,27 +63,28 @@ class Runner:
         dtype: str | None = None,
         devices: tuple[Device, ...] | None = None,
         checkpoint: Checkpoint | None = None,
+        racing: bool = False,
     ) -> None:
         self.model, self.data, self.algorithm = model, data, algorithm
         self.devices, self.checkpoint = devices or (jax.local_devices()[0],), checkpoint
         self.used: set[Device] = set()
         """The devices that have had work."""
         self.machine = plan.machine_for(local(self.devices)[0])
-        sample = data.sample(model.seed_size)
-        self._probe = [rows.x for _, rows in groups(model, sample)]
-        # A model may cut a row into pieces.
-        self._rows = data.total_rows * sum(map(n_rows, self._probe)) // n_rows(sample)
-        self._param_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.blank()))
+        self.work = Workload(model, data, self.machine)
         dtype = dtype or model.default_dtype
-        self.ladder = plan.choose_ladder(self.machine, self.cost, self._rows, restarts, dtype)
-        first = self.ladder[0].precision
-        self._planned = restarts
+        self.ladder = plan.choose_ladder(
+            self.machine, self.work.cost, self.work.rows, restarts, dtype
+        )
+        first, self._planned = self.ladder[0].precision, restarts
+        short = self.work.seconds(first, RACING_LANES) < RACING_SECONDS
+        self._steady = racing and short and self.machine.is_host and not span_hosts(self.devices)
+        """Whether batches keep one size, and each worker takes its own, so one program serves."""
         lanes = self._lanes(first, restarts)
         # Workers that share out rows wait for each other's M step. Where that is heavy and restarts
         # gain nothing from each other, each worker takes restarts of its own.
         workers = max(self.machine.workers, len(self.devices))
-        apart = lanes == 1 and restarts >= workers and self._param_bytes > HEAVY_PARAM_BYTES
-        self.feed = Feed(model, data, self.machine, self.devices, lanes, first.anchored, apart)
+        apart = self._steady or (lanes == 1 and restarts >= workers and not model.light)
+        self.feed = Feed(self.work, self.devices, lanes, first.anchored, apart)
 
     @property
     def seed_data(self) -> Dataset:
@@ -100,25 +95,19 @@ class Runner:
         """The name of the algorithm, and the tolerance that it keeps when it is asked for `tol`."""
         return self.algorithm.name, tol
 
-    def cost(self, anchored: bool) -> Cost:
-        """What the average row costs."""
-        costs = [self.model.cost(x, anchored) for x in self._probe]
-        return Cost(*np.average(costs, axis=0, weights=[n_rows(x) for x in self._probe]))
-
-    def seconds(self, precision: Precision, lanes: int) -> float:
-        """The time for one worker to take a batch through all rows."""
-        itemsize = np.dtype(precision.dtype).itemsize
-        return self.machine.seconds(self.cost(precision.anchored), lanes, itemsize) * self._rows
-
     def _lanes(self, precision: Precision, count: int) -> int:
         def choose(count: int) -> int:
-            cost = self.cost(precision.anchored)
-            return plan.choose_lanes(self.machine, cost, count, self._param_bytes)
+            cost = self.work.cost(precision.anchored)
+            return plan.choose_lanes(self.machine, cost, count, 8 * self.model.param_size)
 
-        usual = choose(self._planned)
-        if count >= usual or self.seconds(precision, usual) < FREE_BATCH_SECONDS:
+        usual, lane_seconds = choose(self._planned), self.work.seconds(precision, 1)
+        if self.machine.is_host and TINY_LANES * lane_seconds < FREE_BATCH_SECONDS:
+            usual = max(usual, min(TINY_LANES, self._planned))
+        if self.work.seconds(precision, usual) < FREE_BATCH_SECONDS:
             return usual
-        return min(usual, choose(round_up(count)))
+        if self._steady:
+            return min(usual, RACING_LANES)
+        return usual if count >= usual else min(usual, choose(round_up(count)))
 
     def _run_rung(
         self,
@@ -133,7 +122,7 @@ class Runner:
         limits = Limits(*map(np.asarray, (float(tol), max_iter, precision.eps, rung.max_error)))
         lanes = self._lanes(precision, len(queue))
         self.feed.make_room(lanes, precision)
-        teams = [self.feed.homes[0], *self.feed.spare][: max(1, len(queue) // (2 * lanes - 1))]
+        teams = [self.feed.homes[0], *self.feed.spare][: -(-len(queue) // lanes)]
         parts = np.array_split(queue, len(teams))
         pools = [Pool.of(self.algorithm, outcomes, part, lanes) for part in parts]
         history: list[list[Steps]] = [[] for _ in pools]
@@ -144,7 +133,7 @@ class Runner:
                 assign(outcomes, one.pool.restarts, one.outcomes)
                 report(one.steps, outcomes)
         workers = len(self.feed.devices) if len(self.feed.devices) > 1 else len(self.feed.homes)
-        seconds = self.seconds(precision, lanes) / lanes / workers
+        seconds = self.work.seconds(precision, lanes) / lanes / workers
         self.used |= {*teams, *self.feed.devices}
         interrupted = threading.Event()
 
@@ -170,7 +159,7 @@ class Runner:
         """Compile the first precision's loop, by a pass at parameters that are all NaN."""
         if self.feed.in_one_block and self.checkpoint is None:
             blank = jax.tree.map(lambda leaf: leaf[None], self.model.blank())
-            self._run_rung(self.ladder[0], not_started(blank), np.arange(1), 0.0, 0, _silent)
+            self._run_rung(self.ladder[0], not_started(blank), np.arange(1), 0.0, 0, silent)
 
     def run(
         self,
@@ -178,7 +167,7 @@ class Runner:
         queue: np.ndarray,
         tol: float,
         max_iter: int,
-        report: Report = _silent,
+        report: Report = silent,
         finish: bool = True,
     ) -> None:
         """Take the restarts in `queue` on, in place, until they stop or have had `max_iter` steps.
@@ -210,6 +199,6 @@ class Runner:
             error = np.inf if anchored else plan.MAX_ERROR["float64"]
             if len(queue):
                 rung = plan.Rung(Precision("float64", anchored), error)
-                self._run_rung(rung, outcomes, queue, 0.0, 0, _silent)
+                self._run_rung(rung, outcomes, queue, 0.0, 0, silent)
             queue = queue[outcomes.status[queue] == Status.IMPRECISE.code]
         return outcomes

@@ -18,8 +18,8 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, double_precision, tree_take
 from jaxem.engine import plan
 from jaxem.engine.devices import in_parallel
-from jaxem.engine.feed import groups
 from jaxem.engine.starts import key_for
+from jaxem.engine.workload import groups
 
 # The working memory, in floats, that one call goes through.
 CALL_FLOATS = 1 << 22
@@ -62,10 +62,10 @@ class Scorer:
 
     @functools.cached_property
     def _ready(self) -> tuple[Model, Any, bool]:
-        local, eta, amplification = _prepare(self.model, self.params, False, small=True)
+        local, eta, amplification = _prepare(self.model, self.params, False, quick=True)
         if amplification * Precision("float64", False).eps <= plan.MAX_ERROR["float64"]:
             return local, eta, False
-        local, eta, _ = _prepare(self.model, self.params, True, small=True)
+        local, eta, _ = _prepare(self.model, self.params, True, quick=True)
         return local, eta, True
 
     def read(self, x: Any) -> Dataset:
@@ -95,7 +95,7 @@ class Scorer:
         local, eta, _ = self._ready
         for number, (positions, count, block) in enumerate(self._calls(data.take(part))):
             key = None if words is None else (words, np.uint32(part.start + number))
-            values = np.asarray(_score(local, eta, block, key, what, small=data.small))
+            values = np.asarray(_score(local, eta, block, key, what, quick=data.small))
             yield positions, data.by_row(values[:count])
 
     def __call__(self, what: str, data: Dataset, words: np.ndarray | None = None) -> Any:

@@ -8,7 +8,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxem.core import checks
@@ -21,9 +20,9 @@ from jaxem.engine import hosts, rounds
 from jaxem.engine.field import Field
 from jaxem.engine.loop import Status
 from jaxem.engine.plan import Machine
-from jaxem.engine.runner import pass_seconds
 from jaxem.engine.starts import Starts
 from jaxem.engine.summary import Searched
+from jaxem.engine.workload import Workload
 
 # The runs in a round. Fewer, where it would take longer than both this time and this many passes
 # over all rows.
@@ -76,7 +75,8 @@ class Search:
     def width(self, model: Model, data: Dataset, machine: Machine, share: float = 1.0) -> int:
         """How many starts to try on `data`, which are this `share` of all rows."""
         if (usual := model.default_restarts(data)) is None:
-            passes = max(ROUND_SECONDS / pass_seconds(model, data, machine), ROUND_PASSES / share)
+            price = Workload(model, data, machine).step_seconds
+            passes = max(ROUND_SECONDS / price, ROUND_PASSES / share)
             affordable = passes / (START_PASSES + rounds.FIRST_STEPS)
             usual = round_up(np.clip(affordable, MIN_ROUND, MAX_ROUND) + 1) // 2
         return math.ceil(usual * self.effort)
@@ -109,7 +109,7 @@ class Search:
 
     def _sample(self, model: Model, data: Dataset) -> Sample | None:
         """The rows to search on, where that should not be all."""
-        size = SAMPLE_ROWS_PER_PARAMETER * sum(a.size for a in jax.tree.leaves(model.blank()))
+        size = SAMPLE_ROWS_PER_PARAMETER * model.param_size
         size = np.clip(size, *np.multiply(SAMPLE_ROWS_PER_COMPONENT, model.k))
         size = round_up(max(size, SAMPLE_ROWS) * max(self.effort, 1) ** 0.5)
         rows = model.subsample(data.whole, size) if data.total_rows > MIN_REDUCTION * size else None
@@ -117,8 +117,7 @@ class Search:
 
     def _refine(self, field: Field, starts: Starts, count: int) -> None:
         """Rounds of moves, for as long as they keep finding better optima."""
-        runner = field.runner
-        price = pass_seconds(runner.model, runner.data, runner.machine) / self.effort
+        price = field.runner.work.step_seconds / self.effort
 
         def spent() -> float:
             return (field.outcomes.n_passes.sum() + START_PASSES * len(field)) * price

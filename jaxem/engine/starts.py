@@ -123,10 +123,12 @@ class Starts(NamedTuple):
         room = max(BATCH_FLOATS, int(plan.machine_for(device).chunk_bytes / 8))
         size = min(round_up(len(numbers)), most, round_up(room // floats + 1) // 2 or 1)
 
+        quick = data.small or self.model.light
+
         def batch(start: int) -> Params:
             some = np.resize(numbers[start : start + size], size).astype(np.uint32)
             arguments = self.words, some, self._strategies(some), self._given(some)
-            return jax.device_get(_draw(self.model, rows, *arguments, small=data.small))
+            return jax.device_get(_draw(self.model, rows, *arguments, quick=quick))
 
         shares = np.array_split(range(0, len(numbers), size), workers)
         done = in_parallel(lambda w: [batch(int(start)) for start in shares[w]], workers)

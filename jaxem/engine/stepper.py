@@ -54,15 +54,16 @@ def step(
     blocks: list[Block],
     limits: Limits,
     precision: Precision,
+    with_stats: bool = True,
 ) -> State:
     """One E step and one step of the algorithm, for one restart."""
     model, params = algorithm.prepare(model), state.algorithm.proposal
     tilt = next_tilt(algorithm, state)
-    bound = bounds.expect(model, params, blocks, precision, tilt=tilt, keep_rows=False)
+    bound = bounds.expect(model, params, blocks, precision, with_stats, tilt, keep_rows=False)
     return advance(algorithm, state, bound, bound.model.amplification(bound.params), limits)
 
 
-@_program(static_argnames=["precision", "burst"])
+@_program(static_argnames=["precision", "burst", "with_stats"])
 def _segment(
     model: Model,
     algorithm: Algorithm,
@@ -73,10 +74,14 @@ def _segment(
     keep: Array,
     precision: Precision,
     burst: int,
+    with_stats: bool,
 ) -> tuple[State, Log, Array]:
+    def one(state: State) -> State:
+        return step(model, algorithm, state, blocks, limits, precision, with_stats)
+
     def body(carry: tuple[State, Log, Array]) -> tuple[State, Log, Array]:
         state, log, i = carry
-        state = jax.vmap(lambda s: step(model, algorithm, s, blocks, limits, precision))(state)
+        state = jax.vmap(one)(state)
         entry = Log(state.outcome.n_iter, state.outcome.objective)
         return state, jax.tree.map(lambda rows, row: rows.at[i].set(row), log, entry), i + 1
 
@@ -169,7 +174,7 @@ class Stepper(NamedTuple):
 
     def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
         """Some steps, while more than `keep` restarts are running."""
-        machine = self.feed.machine
+        machine, small = self.feed.machine, self.feed.data.small
         moved = state if machine.is_host else state._replace(algorithm=None)
         copying = sum(leaf.nbytes for leaf in jax.tree.leaves(moved)) / VISIT_BYTES_PER_SECOND
         seconds = (
@@ -190,7 +195,9 @@ class Stepper(NamedTuple):
                 np.int32(keep),
                 self.precision,
                 machine.burst(step_seconds),
-                small=self.feed.data.small,
+                # Small data have one precision, whose one program then serves for scores too.
+                small or bool(self.limits.max_iter > 0),
+                quick=small,
             )
         )
         return state, Log(log.n_iter[:taken], log.objective[:taken])
@@ -232,11 +239,14 @@ class Stepper(NamedTuple):
         models = {home: jax.device_put(model, home) for home in set(self.feed.homes)}
         model, algorithm, precision = models[self.feed.homes[0]], self.algorithm, self.precision
         state, limits = jax.device_put((state, self.limits), self.feed.homes[0])
-        state, query = _open(model, algorithm, state, precision)
+        quick = self.model.light
+        state, query = _open(model, algorithm, state, precision, quick=quick)
         entries: list[tuple[Array, Array]] = []
         while len(entries) < steps and _running(np.asarray(state.outcome.status)) > keep:
             shares = self._pass(models, query)
-            state, query = _close(model, algorithm, state, query, shares, limits, precision)
+            state, query = _close(
+                model, algorithm, state, query, shares, limits, precision, quick=quick
+            )
             entries.append((state.outcome.n_iter, state.outcome.objective))
         state, entries = self._fetch(state, *entries)
         return state, Log(*map(np.stack, zip(*entries, strict=True)))

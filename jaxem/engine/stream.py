@@ -15,7 +15,6 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import double_precision, tree_take
 from jaxem.engine import devices, plan
 from jaxem.engine.batches import BatchFeed, as_data, averages, least_rows, without_rows
-from jaxem.engine.feed import groups
 from jaxem.engine.loop import Limits, Outcome, State, Status, begin
 from jaxem.engine.monitor import Traces
 from jaxem.engine.ranking import COLLAPSE_TOLL
@@ -24,6 +23,7 @@ from jaxem.engine.runner import not_started
 from jaxem.engine.starts import Starts, hold_fixed, seed_words
 from jaxem.engine.stepper import Stepper
 from jaxem.engine.summary import Facts
+from jaxem.engine.workload import Workload, groups
 
 DEFAULT_RESTARTS = 8
 # Steps on the first batch for each time that it has the rows for an M step, and the most.
@@ -197,7 +197,9 @@ class Stream:
     def _step(self, setup: _Setup, state: State, batch: Dataset) -> tuple[_Setup, State]:
         (precision, max_error), (model, steps) = setup.ladder[0], self._steps(setup)
         lanes, home = len(setup.names), (self._device,)
-        feed = BatchFeed(model, batch, self._machine, home, lanes, precision.anchored, False)
+        feed = BatchFeed(
+            Workload(model, batch, self._machine), home, lanes, precision.anchored, False
+        )
         limits = Limits(*map(np.asarray, (0.0, ENDLESS, precision.eps, max_error)))
         moved, _ = Stepper(model, steps, feed, precision, limits).segment(state, np.inf, -1)
         if not (moved.outcome.status == Status.IMPRECISE.code).any():

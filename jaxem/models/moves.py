@@ -101,7 +101,7 @@ def split_and_merge(
     words = rng.integers(1 << 32, size=(*parents.shape, 2), dtype=np.uint32)
     rows = jax.device_put(model.seed_rows(data))
     batches = [
-        _move(model, rows, some, tree_take(leaders, which), small=data.small)
+        _move(model, rows, some, tree_take(leaders, which), quick=True)
         for some, which in zip(words, parents, strict=True)
     ]
     moved = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *batches)

@@ -75,7 +75,7 @@ class _Slice:
             for i in range(len(values))
         )
         allowed = np.array([not jax.tree.leaves(fault) for fault in faults])
-        return jax.device_get(_hold_all(model, fit.working_params, held, small=True)), allowed
+        return jax.device_get(_hold_all(model, fit.working_params, held, quick=True)), allowed
 
     def objective(self, values: np.ndarray) -> np.ndarray:
         """In working units; NaN where a value is not allowed."""

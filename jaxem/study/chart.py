@@ -135,7 +135,7 @@ class Chart:
             # Only those mixtures of them that leave the held values alone.
             sizes, mixtures = np.linalg.eigh(held @ held.T)
             if len(changes := mixtures.T[sizes < 1e-14] @ changes):
-                found = _as_moves(self.model, self.params, self.held, changes, small=True)
+                found = _as_moves(self.model, self.params, self.held, changes, quick=True)
                 return np.asarray(found[0]) * self.free, np.asarray(found[1])
         none = np.empty((0, len(self.free)))
         return none, none
@@ -143,4 +143,4 @@ class Chart:
     def reach(self, moves: Float[np.ndarray, "m p"]) -> Params:
         """The parameters after each move. A value near a boundary grows as the move's square."""
         moves = np.where(self.entry >= 0, 2 * np.arcsinh(moves / 2), moves)
-        return jax.device_get(_reach(self.model, self.params, self.held, moves, small=True))
+        return jax.device_get(_reach(self.model, self.params, self.held, moves, quick=True))

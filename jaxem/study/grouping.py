@@ -15,8 +15,8 @@ from jaxem.core.chunks import Block, chunk, n_rows
 from jaxem.core.compiling import program
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import tree_take
-from jaxem.engine.feed import groups
 from jaxem.engine.results import Restarts
+from jaxem.engine.workload import groups
 from jaxem.study.alignment import Aligner
 from jaxem.study.diagnosis import Diagnosis, judge
 from jaxem.study.setting import EXACT, MAX_WIDTH, Setting, in_batches
@@ -51,7 +51,7 @@ def _fingerprints(setting: Setting, params: Params) -> Float[np.ndarray, "restar
         block = jax.device_put(chunk(rows, size, count)._replace(used=None))
         signs = rng.normal(size=(PROJECTIONS, count, size)) / PROJECTIONS**0.5
         total = total + in_batches(
-            lambda some, block=block, signs=signs: _project(model, block, signs, some, small=True),  # type: ignore[misc]
+            lambda some, block=block, signs=signs: _project(model, block, signs, some, quick=True),  # type: ignore[misc]
             params,
             MAX_WIDTH * setting.width,
         )

@@ -17,12 +17,12 @@ from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, tree_take, tree_where
 from jaxem.engine import plan
 from jaxem.engine.devices import in_parallel
-from jaxem.engine.feed import groups
 from jaxem.engine.loop import Limits, Outcome, State, Status, begin
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.pool import Pool, Steps, assign
 from jaxem.engine.runner import Runner, not_started
 from jaxem.engine.stepper import MAX_SEGMENT, step
+from jaxem.engine.workload import groups
 
 # The most bytes of the replicates' own rows or weights in a batch, and the work in a segment.
 MAX_OWN_BYTES, SEGMENT_SECONDS = 128e6, 0.3
@@ -107,7 +107,9 @@ class Replicator:
         self, rung: plan.Rung, outcomes: Outcome, queue: np.ndarray, draw: Draw, limits: Limits
     ) -> None:
         runner, lanes, interrupted = self.runner, self._lanes, threading.Event()
-        steps = np.clip(SEGMENT_SECONDS / runner.seconds(rung.precision, lanes), 1, MAX_SEGMENT)
+        steps = np.clip(
+            SEGMENT_SECONDS / runner.work.seconds(rung.precision, lanes), 1, MAX_SEGMENT
+        )
         queues = np.array_split(queue, min(runner.machine.workers, -(-len(queue) // lanes)))
 
         def work(worker: int) -> None:
@@ -123,7 +125,7 @@ class Replicator:
                 keep = np.int32(lanes // 2 if waiting else 0)
                 arguments = state, self._shared, own, limits, np.int32(steps), keep, rung.precision
                 moved = _segment(
-                    runner.model, runner.algorithm, *arguments, small=runner.data.small
+                    runner.model, runner.algorithm, *arguments, quick=runner.data.small
                 )
                 state, live = jax.tree.map(np.array, moved), occupant >= 0
                 assign(outcomes, occupant[live], tree_take(state.outcome, live))

@@ -126,7 +126,8 @@ class Setting:
         restarts, rows = self.fit.restarts, self.model.condense(self.data)
         count = restarts.search.starts if restarts.search and rows.small else len(restarts)
         count = count if rows.small else max(count, MAX_WIDTH)
-        return Runner(self.model, rows, algorithm, count, "float64")
+        racing = restarts.searched and rows.small
+        return Runner(self.model, rows, algorithm, count, "float64", racing=racing)
 
     @property
     def small(self) -> bool:
@@ -147,7 +148,7 @@ class Setting:
     def seconds(self) -> float:
         """About how long a pass takes for one of many runs."""
         runner, lanes = self.runner, self.runner.feed.lanes
-        return runner.seconds(runner.ladder[0].precision, lanes) / lanes
+        return runner.work.seconds(runner.ladder[0].precision, lanes) / lanes
 
     @property
     def width(self) -> int:
@@ -201,7 +202,7 @@ class Setting:
                         [block],
                         np.float64(opening and worker == i == 0),
                         *arguments,
-                        small=self.small,
+                        quick=self.small,
                     )
                     for i, block in enumerate(shares[worker])
                 )

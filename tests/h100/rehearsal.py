@@ -63,7 +63,7 @@ class Launch:
         static = self.program.jit_options.get("static_argnames", ())
         values = [v if name in static else target.on_card(v) for name, v in self.arguments.items()]
         with _as_gpu():
-            return self.program._jit(small=False).trace(*values)
+            return self.program._jit(quick=False, wide=True).trace(*values)
 
     @functools.cached_property
     def lowered(self):
@@ -103,7 +103,7 @@ class Rehearsal:
     exchanged: list[Any] = dataclasses.field(default_factory=list)
     """The shape of the operand of each all-reduce."""
 
-    def _launch(self, program, *arguments, small=False):
+    def _launch(self, program, *arguments, quick=False):
         named = inspect.signature(program.function).bind(*arguments).arguments
         leaves, structure = jax.tree.flatten(arguments)
         key = program, structure, named.get("precision"), tuple(map(np.shape, leaves))

@@ -20,6 +20,7 @@ SEED_ROWS = 2048
 SEED_ROWS_PER_COMPONENT = 8
 # Every table up to this size shares one compiled program for its starts.
 MIN_SEED_ROWS = 512
+MAX_LIGHT_SIZE = 12_500
 
 
 class Reading(Maths):
@@ -55,6 +56,16 @@ class Reading(Maths):
     @abc.abstractmethod
     def blank(self) -> Params:
         """The bound model's parameters as NumPy arrays of NaN."""
+
+    @property
+    def param_size(self) -> int:
+        """How many numbers the bound model's parameters hold."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.blank()))
+
+    @property
+    def light(self) -> bool:
+        """Whether there are so few that work on them alone is better compiled quickly than well."""
+        return self.param_size <= MAX_LIGHT_SIZE
 
     def split(self, x: PyTree) -> Iterator[tuple[Any, PyTree]]:
         """A slice of the data as groups (row index, arrays) that each have one shape."""

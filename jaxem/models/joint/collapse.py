@@ -39,7 +39,7 @@ def _collapsed(density: Density, sets: PyTree, params: Params, data: Dataset) ->
     for _, rows in chunks(data):
         rows = jax.device_put(rows)
         each = (tree_take((params, nudged), i) for i in range(len(sums)))
-        sums += jax.device_get([_jolts(density, *one, rows, small=data.small) for one in each])
+        sums += jax.device_get([_jolts(density, *one, rows, quick=data.small) for one in each])
     weight = sums[:, 0]
     return (sums[:, 1:].min(axis=1) > MAX_CHANGE * weight) & (weight > data.row_weight / 2)
 

@@ -48,7 +48,7 @@ def survey(density: Density, params: Params, data: Dataset) -> Density:
     """The density with what the data show of it. Refuses an index that is out of range."""
     density, gaps, depends = density.replace(gaps=False, used=None), False, np.array(False)
     for start, rows in chunks(data):
-        some, outside, found = jax.device_get(_survey(density, params, rows.x, small=True))
+        some, outside, found = jax.device_get(_survey(density, params, rows.x, quick=True))
         if outside.any():
             row, z = np.argwhere(outside.T)[0]
             raise ValueError(
