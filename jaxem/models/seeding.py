@@ -19,7 +19,8 @@ Points = Float[Array, "d n"]
 STRATEGIES = ("kmeans++", "whitened", "rows", "random")
 KMEANS, WHITENED, ROWS, RANDOM = range(4)
 
-LLOYD_STEPS = 8
+# Fewer steps are taken, but two at least, where they would go through more distances than this.
+LLOYD_STEPS, LLOYD_DISTANCES = 8, 1 << 25
 # Whitening more columns than this costs more than the fit gains.
 MAX_WHITENED = 256
 # What a row outside every random subset still gives to each component, against a row inside.
@@ -135,7 +136,8 @@ def partition(
     known = ~jnp.isnan(anchors).any(axis=1, keepdims=True)
     nearest = jnp.where(known, squared_distances(jnp.nan_to_num(anchors), points), jnp.inf)
     centers = plus_plus(picks, points, weights, anchors, nearest.min(axis=0), strategy < ROWS)
-    _, member = jax.lax.fori_loop(0, LLOYD_STEPS, lloyd, (centers, jnp.zeros((k, n), bool)))
+    steps = min(LLOYD_STEPS, max(2, LLOYD_DISTANCES // (k * n)))
+    _, member = jax.lax.fori_loop(0, steps, lloyd, (centers, jnp.zeros((k, n), bool)))
 
     # Responsibilities that are random over all rows average out, and start at a saddle. Random
     # subsets, of any size from barely enough rows to a k-th of them, do not.

@@ -150,7 +150,7 @@ class Replicator:
     @property
     def rough(self) -> bool:
         """Whether runs may end in float32."""
-        return self.runner.ladder[0].precision.dtype != "float64"
+        return self.runner.ladder[0].rough
 
     def run_on_original(self, params: Params, tol: float, max_iter: int) -> Outcome:
         """Each of a batch of starts on the data as they are, by the replicates' own program."""

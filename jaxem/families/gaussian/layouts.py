@@ -22,6 +22,9 @@ from jaxem.families.gaussian import gaps
 Vectors = Float[Array, "k d"]
 Spread = Any
 
+# A wide quadratic form is taken in bands of about this many rows, and in at most this many.
+BAND, MAX_BANDS = 128, 6
+
 
 class Layout(abc.ABC):
     """Operations on spreads, and the features whose products give the log-density."""
@@ -219,8 +222,19 @@ class Dense(Layout):
         return square[:, 0, 0], square[:, 0, 1:], square[:, 1:, 1:]
 
     def residual_density(self, eta: Array, residuals: Array) -> Array:
-        z = gaps.with_ones(residuals)
-        return (z * (self.form(eta, True) @ z)).sum(axis=1)
+        z, form = gaps.with_ones(residuals), self.form(eta, True)
+        m = z.shape[1]
+        if m <= BAND:
+            return (z * (form @ z)).sum(axis=1)
+
+        # Q is symmetric, so a band of its rows need only begin at the diagonal.
+        def band(first: int) -> Array:
+            twice = np.where(np.arange(m - first) < size, 1, 2).astype(z.dtype)
+            rows = form[:, first : first + size, first:] * twice
+            return (z[:, first : first + size] * (rows @ z[:, first:])).sum(axis=1)
+
+        size = -(-m // min(-(-m // BAND), MAX_BANDS))
+        return functools.reduce(jnp.add, map(band, range(0, m, size)))
 
     def gappy_integral(self, eta: Array, x: gaps.Gappy, anchored: bool) -> Array:
         return gaps.integral(self.form(eta, anchored), x)
