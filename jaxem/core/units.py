@@ -15,8 +15,10 @@ from jaxem.core.model import Module
 SAMPLE_ROWS = 2048
 # Squares of working values, times any precision, must stay finite.
 MAX_WORKING_VALUE = 1e100
-# A column's tightest group is its narrowest run of this many distinct values, or this share.
-RUN_LENGTH, RUN_SHARE = 8, 1 / 64
+# A column's tightest group is its narrowest run of this many distinct values, or one in this many.
+RUN_LENGTH, RUNS = 8, 64
+# Columns are described together, in as many cells as fit in a cache.
+CELLS_AT_ONCE = 1 << 15
 
 
 class Columns(NamedTuple):
@@ -32,27 +34,38 @@ class Columns(NamedTuple):
     """The gap between levels, where values are coded or rounded; else zero."""
 
 
-def _median(values: np.ndarray, weights: np.ndarray | None) -> float:
-    """The lower median, which is the same for integer weights as for repeated rows."""
+def _median(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """`[d, 1]` lower medians, NaN aside: the same for integer weights as for repeated rows."""
     if weights is None:
-        return np.partition(values, (len(values) - 1) // 2)[(len(values) - 1) // 2]
-    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+        middle = ((~np.isnan(values)).sum(axis=1, keepdims=True) - 1) // 2
+        return np.take_along_axis(np.sort(values), middle, 1)
+    order = values.argsort()
+    values = np.take_along_axis(values, order, 1)
+    below = (weights[order] * ~np.isnan(values)).cumsum(axis=1)
+    return np.take_along_axis(values, (2 * below < below[:, -1:]).sum(axis=1, keepdims=True), 1)
 
 
-def _describe(values: np.ndarray, weights: np.ndarray | None) -> tuple[float, ...]:
+def _describe(values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """The fields of `Columns` as `[4, d]`, for cells `[d, n]`."""
     # Halved, so that differences of the largest floats do not overflow.
-    values = values / 2
+    values = np.ascontiguousarray(values, np.float64) / 2
     centre = _median(values, weights)
-    levels = np.unique(values)
-    if len(levels) == 1:
-        return 2 * centre, 0.0, 0.0, 0.0
-    off = values != centre
-    spread = _median(np.abs(values[off] - centre), None if weights is None else weights[off])
-    run = min(max(RUN_LENGTH, int(len(levels) * RUN_SHARE)), len(levels) - 1)
-    tightest = min((levels[run:] - levels[:-run]).min(), spread)
-    n = len(values) if weights is None else max(len(values), weights.sum())
-    step = np.diff(levels).min() if 2 * len(levels) <= n else 0.0
-    return 2 * centre, *(2 * min(v, np.finfo(float).max / 4) for v in (spread, tightest, step))
+    spread = _median(np.where(values == centre, np.nan, np.abs(values - centre)), weights)[:, 0]
+    levels = np.sort(values)
+    levels[:, 1:][levels[:, 1:] == levels[:, :-1]] = np.nan
+    levels = np.sort(np.pad(levels, [(0, 0), (0, 1)], constant_values=np.nan))
+    count, last = (~np.isnan(levels)).sum(axis=1), levels.shape[1] - 1
+
+    def narrowest(run: np.ndarray) -> np.ndarray:
+        ends = np.take_along_axis(levels, np.minimum(np.arange(last + 1) + run[:, None], last), 1)
+        return np.fmin.reduce(ends - levels, axis=1)
+
+    tightest = narrowest(np.minimum(np.maximum(RUN_LENGTH, count // RUNS), count - 1))
+    seen = ~np.isnan(values)
+    n = np.maximum(seen.sum(axis=1), 0 if weights is None else seen @ weights)
+    step = np.fmin.reduce(np.diff(levels), axis=1) * (2 * count <= n)
+    widths = np.minimum([spread, np.minimum(tightest, spread), step], np.finfo(float).max / 4)
+    return 2 * np.nan_to_num(np.vstack([centre.T, widths]))
 
 
 def _rare_values(data: Dataset, columns: np.ndarray) -> list[np.ndarray]:
@@ -71,15 +84,12 @@ def _rare_values(data: Dataset, columns: np.ndarray) -> list[np.ndarray]:
 def describe_columns(data: Dataset, sample: Rows) -> Columns:
     """Describe each column from a sample, and from all rows where the sample shows no variation."""
     weights = None if data.weights is None else sample.weights
-    described = np.zeros((sample.x.shape[1], len(Columns._fields)))
-    for j, values in enumerate(np.ascontiguousarray(sample.x.T, np.float64)):
-        seen = ~np.isnan(values)
-        if seen.any():
-            described[j] = _describe(values[seen], None if weights is None else weights[seen])
-    flat = np.flatnonzero(described[:, 1] == 0)
+    parts = np.array_split(sample.x.T, min(sample.x.shape[1], -(-sample.x.size // CELLS_AT_ONCE)))
+    described = np.hstack([_describe(part, weights) for part in parts])
+    flat = np.flatnonzero(described[1] == 0)
     for j, values in zip(flat.tolist(), _rare_values(data, flat) if len(flat) else [], strict=True):
-        described[j] = _describe(np.repeat(values, 2), None)
-    return Columns(*described.T)
+        described[:, j] = _describe(np.repeat(values, 2)[None], None)[:, 0]
+    return Columns(*described)
 
 
 class Units(Module):

@@ -65,7 +65,7 @@ class Frame(Module):
     def learn(cls, data: Dataset, form: Form) -> Self:
         """The frame for a table."""
         d = data.x.shape[1]
-        sample = data.sample(max(SAMPLE_ROWS, 2 * d))
+        sample = data.sample(max(SAMPLE_ROWS, 2 * d * form.correlated))
         columns = describe_columns(data, sample)
         constant = columns.spread == 0
         spread = np.where(constant, CONSTANT_SD, columns.spread)
