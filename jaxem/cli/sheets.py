@@ -24,6 +24,14 @@ def as_text(cell: Any) -> Any:
     return f"'{cell}" if risky and not spelling.marks_of(spelling.tidy(cell)) else cell
 
 
+def _as_texts(column: pd.Series) -> pd.Series:
+    """`as_text` of each cell. Most are numbers as the input spelt them, and need no closer look."""
+    if not isinstance(column.dtype, pd.StringDtype):
+        return column.map(as_text)
+    others = ~column.str.fullmatch(spelling.plain(".,"), na=True)
+    return column.mask(others, column[others].map(as_text)) if others.any() else column
+
+
 def check_name(name: str) -> None:
     """Refuse a name that promises a format that is not written."""
     if (ending := files.format_of(name)) in (*files.NOT_READ, ".npy"):
@@ -47,7 +55,7 @@ def _write_text(pieces: Iterable[pd.DataFrame], file: Any, sep: str, dialect: Di
     for i, piece in enumerate(pieces):
         names = ["" if name in dialect.nameless else as_text(name) for name in piece.columns]
         texts = [name for name, kind in piece.dtypes.items() if kind.kind not in "iufbmM"]
-        piece = piece.assign(**{name: piece[name].map(as_text) for name in texts})
+        piece = piece.assign(**{name: _as_texts(piece[name]) for name in texts})
         options = {"sep": sep, "decimal": dialect.decimal, "lineterminator": "\n"}
         file.write(encoder.encode(piece.to_csv(index=False, header=i == 0 and names, **options)))
 

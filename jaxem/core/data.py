@@ -152,16 +152,20 @@ class Dataset:
         return filled[:, 0] if self.flat and isinstance(filled, np.ndarray) else filled
 
     @functools.cached_property
-    def _samples(self) -> dict[int, Rows]:
+    def _samples(self) -> dict[Any, Rows]:
         return {}
+
+    def remember(self, name: Any, draw: Callable[[], Rows]) -> Rows:
+        """A sample that is drawn only the first time that it is asked for."""
+        if name not in self._samples:
+            self._samples[name] = draw()
+        return self._samples[name]
 
     def sample(self, size: int) -> Rows:
         """About `size` rows, always the same, that stand for all and have their total weight."""
         if len(self) <= size:
             return self.take(slice(None))
-        if size not in self._samples:
-            self._samples[size] = self._draw(size)
-        return self._samples[size]
+        return self.remember(size, lambda: self._draw(size))
 
     def label_examples(self) -> np.ndarray:
         """The positions of the first few rows of each known class."""

@@ -6,10 +6,12 @@ import numpy as np
 
 from jaxem.core.chunks import Rows
 from jaxem.core.data import SCAN_CELLS, Dataset
-from jaxem.core.units import MAX_WORKING_VALUE, SAMPLE_ROWS, Units, describe_columns
+from jaxem.core.units import SAMPLE_ROWS, Units, describe_columns
 
 # The bulk of the data is marked out by this many random rows.
 LANDMARKS = 32
+# Distances only set the odds, so they are float32, in which squares of this are still finite.
+FARTHEST = 1e15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,11 +48,15 @@ def importance_sample(data: Dataset, units: Units, size: int) -> Rows:
     """
     if len(data) <= size:
         return data.take(slice(None))
+    kind = size, units.centre.tobytes(), units.scale.tobytes()
+    return data.remember(kind, lambda: _by_priority(data, units, size))
 
+
+def _by_priority(data: Dataset, units: Units, size: int) -> Rows:
     def points(rows: Rows) -> np.ndarray:
-        z = units.to_working(rows.x)
+        z = np.clip(units.to_working(rows.x), -FARTHEST, FARTHEST).astype(np.float32)
         z[np.isnan(z)] = 0
-        return np.clip(z, -MAX_WORKING_VALUE, MAX_WORKING_VALUE, out=z)
+        return z
 
     landmarks, rng = points(data.sample(LANDMARKS)), np.random.default_rng(0)
     step = max(1, SCAN_CELLS // 8 // max(landmarks.shape))

@@ -21,8 +21,8 @@ from jaxem.engine.devices import in_parallel
 from jaxem.engine.starts import key_for
 from jaxem.engine.workload import groups
 
-# The working memory, in floats, that one call goes through.
-CALL_FLOATS = 1 << 22
+# The working memory, in floats, that one call goes through, and its most rows.
+CALL_FLOATS, CALL_ROWS = 1 << 22, 1 << 14
 # The fewest rows in a chunk, and in a slice, whose groups would otherwise be mostly padding.
 MIN_CHUNK, MIN_SLICE = 16, 512
 
@@ -50,7 +50,7 @@ def _score(model: Model, eta: Any, block: Block, seed: tuple | None, what: str) 
 
 
 def _call_rows(cost: Cost) -> int:
-    return round_up(int(CALL_FLOATS / (cost.shared + cost.own)) + 1)
+    return min(CALL_ROWS, round_up(int(CALL_FLOATS / (cost.shared + cost.own)) + 1))
 
 
 class Scorer:
@@ -98,26 +98,27 @@ class Scorer:
             values = np.asarray(_score(local, eta, block, key, what, quick=data.small))
             yield positions, data.by_row(values[:count])
 
+    def _slice_rows(self, data: Dataset) -> int:
+        if len(data) <= MIN_SLICE:
+            return MIN_SLICE
+        _, first = next(groups(self.model, data.take(slice(1))))
+        return max(MIN_SLICE, _call_rows(self.model.cost(first.x, self._ready[2])))
+
     def __call__(self, what: str, data: Dataset, words: np.ndarray | None = None) -> Any:
-        """ "log_prob", "posterior", "predict" or "impute" for every row."""
-        size = MIN_SLICE
+        """For every row: "log_prob", "posterior", "predict" or "impute"."""
         with double_precision():
-            if len(data) > size:
-                _, first = next(groups(self.model, data.take(slice(1))))
-                size = max(size, _call_rows(self.model.cost(first.x, self._ready[2])))
-            head = list(self._pieces(what, data, slice(0, size), words))
-        result = np.empty((len(data), *head[0][1].shape[1:]), head[0][1].dtype)
-        starts = range(size, len(data), size)
+            size = self._slice_rows(data)
+        starts, made = range(0, len(data), size), dict[str, np.ndarray]()
         workers = min(1 if data.sequential else self.machine.workers, len(starts))
 
         def work(worker: int) -> None:
             for start in starts[worker::workers]:
                 part = slice(start, start + size)
                 for positions, values in self._pieces(what, data, part, words):
-                    result[part][positions] = values
+                    if not made:  # Only the first values tell its shape.
+                        shape = len(data), *values.shape[1:]
+                        made.setdefault("result", np.empty(shape, values.dtype))
+                    made["result"][part][positions] = values
 
-        for positions, values in head:
-            result[:size][positions] = values
-        if workers:
-            in_parallel(work, workers)
-        return data.present(result)
+        in_parallel(work, workers)
+        return data.present(made["result"])

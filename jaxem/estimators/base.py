@@ -46,6 +46,12 @@ def distinct_rows(x: Any, weights: np.ndarray | None, name: str, k: int) -> int:
     return count
 
 
+def settled(result: Fit) -> bool:
+    """Whether a fit has converged. A program that takes a step a call never shows EM's rate."""
+    gain = abs(result.trace[-1] - result.trace[0]) if result.n_iter else np.inf
+    return result.converged or bool(gain < result.restarts.facts.tol)
+
+
 class Estimator(BaseEstimator):
     """An estimator with `n_init`, `tol`, `max_iter`, `random_state` and `verbose`."""
 
@@ -77,7 +83,7 @@ class Estimator(BaseEstimator):
             result = fit(model, x, weights=weights, **shared | options)
         for note in result.notes:
             unfinished = result.status == Status.MAX_ITER and note.startswith("Not converged")
-            if not (unfinished and result.n_iter == 0):
+            if not (unfinished and settled(result)):
                 warnings.warn(note, ConvergenceWarning if unfinished else FitWarning, stacklevel=3)
         self.__dict__.pop("_stream", None)
         return result

@@ -1,5 +1,7 @@
 """`sklearn.cluster.KMeans`."""
 
+import functools
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -33,6 +35,15 @@ class _Densified:
 
 def _dense(X: Any) -> Any:
     return _Densified(X) if sparse.issparse(X) else X
+
+
+@functools.lru_cache(maxsize=4)
+def _scorer(cells: bytes, k: int) -> Scorer:
+    centers = np.frombuffer(cells).reshape(k, -1)
+    d = centers.shape[1]
+    units = Units.near(np.zeros(d), np.full(d, np.abs(centers).max() or 1.0))
+    model = models.KMeans(k).replace(width=d, units=units)
+    return Scorer(model, model.to_working_units(models.KMeansParams(centers)), None)  # type: ignore[arg-type]
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
@@ -92,15 +103,20 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             given = [self.init(X, self.n_clusters, random_state=rng) for _ in range(calls)]
         centers = np.array([c.toarray() if sparse.issparse(c) else c for c in given], np.float64)
         if centers.shape[1:] != (wanted := (self.n_clusters, X.shape[1])):
+            what = "features of the data" if centers.shape[1:2] == wanted[:1] else "clusters"
             raise ValueError(
                 f"The shape of the initial centers {centers.shape[1:]} does not match the number "
-                f"of clusters and the number of features of the data, {wanted}."
+                f"of {what}; it should be {wanted}."
             )
+        if self.n_init not in (AUTO, len(centers)):
+            message = f"init gives the centers, so there is one start, not n_init={self.n_init}."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         return {"init": {"centers": centers[:, :k]}, "restarts": len(centers)}
 
     def _take(self, fit: Fit, X: Any) -> Self:
         self.fit_, self.n_iter_ = fit, fit.n_iter
-        self.cluster_centers_ = fit.params.centers[np.arange(self.n_clusters) % fit.model.k]
+        centers = fit.params.centers[np.arange(self.n_clusters) % fit.model.k]
+        self.cluster_centers_ = centers.astype(X.dtype)
         self.labels_ = self._score("predict", X).astype(np.int32)
         return self
 
@@ -121,7 +137,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
             return self.fit(X, sample_weight=sample_weight)
         X, centers = self._read(X), self.cluster_centers_
         weights = row_weights(sample_weight, X.shape[0])
-        same = hasattr(self, "fit_") and np.array_equal(centers, self.fit_.params.centers)
+        known = self.fit_.params.centers.astype(centers.dtype) if hasattr(self, "fit_") else None
+        same = known is not None and np.array_equal(centers, known)
         init = None if same else {"centers": centers}
         self._take(self._update(self._named(_dense(X)), weights, init), X)
         self.inertia_ = self._inertia(X, weights)
@@ -130,10 +147,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
     def _score(self, what: str, X: Any) -> np.ndarray:
         """By `cluster_centers_`, since programs set and reorder those."""
         centers = np.asarray(self.cluster_centers_, np.float64)
-        k, d = centers.shape
-        units = Units.near(np.zeros(d), np.full(d, np.abs(centers).max() or 1.0))
-        model = models.KMeans(k).replace(width=d, units=units)
-        scorer = Scorer(model, model.to_working_units(models.KMeansParams(centers)), None)  # type: ignore[arg-type]
+        scorer = _scorer(centers.tobytes(), len(centers))
         return scorer(what, scorer.read(_dense(X)))
 
     def _inertia(self, X: Any, weights: np.ndarray | None) -> float:

@@ -1,5 +1,6 @@
 """`sklearn.mixture.GaussianMixture`."""
 
+import re
 from typing import Any, ClassVar, Self
 
 import jax
@@ -13,7 +14,7 @@ from jaxem.core import checks
 from jaxem.core.bound import Bound
 from jaxem.engine.results import Fit
 from jaxem.engine.scoring import Scorer
-from jaxem.estimators.base import AUTO, Estimator, distinct_rows, row_weights
+from jaxem.estimators.base import AUTO, Estimator, distinct_rows, row_weights, settled
 from jaxem.families import GaussianParams
 from jaxem.families.gaussian.forms import FORMS
 from jaxem.models import MixtureParams
@@ -26,6 +27,9 @@ STARTS = {
     "random": "random",
     "random_from_data": "rows",
 }
+# How the engine's errors name a starting value, and the argument that it came from.
+GIVEN = re.compile(r"^init\W+(?:components\.)?(weights|means|covariances)(?:'\])?")
+ARGUMENTS = {"weights": "weights_init", "means": "means_init", "covariances": "precisions_init"}
 
 
 class RidgedEM(EM):
@@ -107,7 +111,7 @@ class GaussianMixture(DensityMixin, Estimator):
                 with np.errstate(divide="ignore"):
                     inverse = np.linalg.inv(precisions) if self._correlated else 1 / precisions
             except np.linalg.LinAlgError:
-                raise ValueError("precisions_init must be positive-definite matrices.") from None
+                raise ValueError("precisions_init must be square and positive definite.") from None
             given["covariances"] = inverse
         given = {name: value for name, value in given.items() if value is not None}
         return given if given and k == self.n_components else strategy
@@ -136,7 +140,7 @@ class GaussianMixture(DensityMixin, Estimator):
         else:
             self.precisions_ = 1 / self.covariances_
             self.precisions_cholesky_ = np.sqrt(self.precisions_)
-        self.converged_, self.n_iter_ = fit.converged, fit.n_iter
+        self.converged_, self.n_iter_ = settled(fit), fit.n_iter
         self.lower_bound_ = fit.log_likelihood / fit.restarts.facts.weight
         self.lower_bounds_ = (fit.trace[1:] / fit.restarts.facts.weight).tolist()
         return self
@@ -156,7 +160,11 @@ class GaussianMixture(DensityMixin, Estimator):
         if self.tol == 0 and self.max_iter is not None:  # Exactly so many textbook steps.
             options = {"algorithm": EM(), "tol": 0} | options
         total = len(X) if weights is None else weights.sum()
-        return self._take(self._fit(model.replace(k=k), self._named(X), weights, total, **options))
+        try:
+            fitted = self._fit(model.replace(k=k), self._named(X), weights, total, **options)
+        except ValueError as error:
+            raise ValueError(GIVEN.sub(lambda m: ARGUMENTS[m[1]], str(error))) from None
+        return self._take(fitted)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one batch by online EM. The first batch is fitted in full."""

@@ -31,7 +31,9 @@ class Bernoulli(Discrete):
 
     def features(self, x: Float[Array, "d n"]) -> Float[Array, "1+2*d n"]:
         # Counting zeros too, in place of using logits, keeps probabilities of 1 exact.
-        return discrete.stack(x == 1, x == 0).astype(float)
+        # One comparison makes both: XLA would fuse two into a loop that branches at every cell.
+        both = x.astype("float32") == np.array([1, 0], "float32")[:, None, None]
+        return discrete.stack(both.astype(float).reshape(2 * len(x), -1))
 
     def natural(self, params: BernoulliParams) -> Float[Array, "k 1+2*d"]:
         p = params.probs

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxem.core import tables
 from jaxem.core.data import Dataset
 from jaxem.core.model import Params
-from jaxem.core.numerics import safe_divide, safe_log
+from jaxem.core.numerics import in_any_batch, safe_divide, safe_log
 from jaxem.families.family import Family
 
 # Stands in for log 0: about the least that float64 holds. Unlike a vast number, it lets the other
@@ -20,6 +20,8 @@ from jaxem.families.family import Family
 LOG_TINY = -700.0
 # From here on, three terms of Stirling's series are exact in float64.
 STIRLING_FROM = 64
+# Counts below this have their log-factorials in a table.
+TABLED = 4096
 # A start has this share of the average component and this count of everything, as a probability
 # that began at zero would stay there.
 START_BLEND, START_COUNT = 0.05, 0.01
@@ -71,7 +73,19 @@ def stirling_error(x: Array) -> Array:
 
 def log_factorial(x: Array) -> Array:
     """log x! for whole numbers."""
-    return x * jnp.log(jnp.maximum(x, 1)) - x + stirling_error(x)
+
+    def by_formula() -> Array:
+        return x * jnp.log(jnp.maximum(x, 1)) - x + stirling_error(x)
+
+    def by_table() -> Array:
+        table = jnp.asarray([math.lgamma(n + 1) for n in range(TABLED)], x.dtype)
+        return table.at[jnp.clip(x, 0).astype("int32")].get(mode="promise_in_bounds")
+
+    # Two logarithms a cell would be most of a pass on a CPU. On a GPU, a branch waits for the host.
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(in_any_batch((x >= TABLED).any()), by_formula, by_table),
+        default=by_formula,
+    )
 
 
 class Discrete(Family):

@@ -18,6 +18,7 @@ from jaxem.engine.loop import Status
 from jaxem.engine.ranking import SAME_SCORE
 from jaxem.engine.results import Fit, FitWarning
 from jaxem.engine.search import Search
+from jaxem.models import Mixture
 from jaxem.study.comparison import CRITERIA, Row, Selection
 from jaxem.study.padding import Padded, share_programs
 
@@ -34,8 +35,8 @@ MARGIN = 10
 class _Narrow(Search):
     """A search whose rounds have one size at any effort, so that all efforts share a program."""
 
-    def width(self, *_: Any, **__: Any) -> int:
-        return NARROW
+    def width(self, model: Model, data: Dataset, machine: plan.Machine, share: float = 1.0) -> int:
+        return min(NARROW, Search().width(model, data, machine, share))
 
 
 class _Entry(NamedTuple):
@@ -118,6 +119,15 @@ def _collect(entries: dict[int, _Entry], criterion: str) -> Selection:
     return Selection(fits, rows, criterion, np.array(ranked))
 
 
+def _unsure(choice: Selection, screened: list[int], small: bool) -> list[int]:
+    """The models that have had only a short search, and might win after a full one."""
+    sizes = np.array([row.n_params for row in choice.rows])
+    close = choice.delta < np.maximum(MARGIN, sizes)
+    if not small:  # With many rows, one misplaced component puts the right model far behind.
+        close |= sizes < sizes[choice.index]
+    return [i for i in screened if close[i] and 2 * choice.rows[i].hits < NARROW]
+
+
 def _check(models: list[Any], criterion: str, held_out: Any, options: dict) -> None:
     if not models or not all(isinstance(model, Model) for model in models):
         raise ValueError("models must be a list such as [GaussianMixture(k) for k in range(1, 7)].")
@@ -172,12 +182,13 @@ def select(
     devices = options["devices"] = hardware.choose(options.get("devices"))
     small = data.small and not hardware.span_hosts(devices)
     workers = min(plan.machine_for(devices[0]).workers, MAX_WORKERS) if small else 1
-    screening = small and options.get("restarts") is None
-    screened = [i for i, model in shared.items() if screening and isinstance(model, Padded)]
+    screening = options.get("restarts") is None and len(listed) > 1
+    screened = [i for i, model in shared.items() if screening and isinstance(model, Mixture)]
     entries: dict[int, _Entry] = {}
 
     def assess(i: int) -> None:
-        search = {"restarts": _Narrow(LONG if i in entries else SHORT)} if i in screened else {}
+        full = _Narrow(LONG) if small else Search()
+        search = {"restarts": full if i in entries else _Narrow(SHORT)} if i in screened else {}
         entry = _assess(shared[i], x, held_out, criterion, options | search)
         if i not in entries or entry.fit.score >= entries[i].fit.score - SAME_SCORE:
             entries[i] = entry
@@ -185,10 +196,9 @@ def select(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)
         _in_turn(assess, list(map(list, groups)), workers)
-        first = _collect(entries, criterion)
-        close = first.delta < [max(MARGIN, row.n_params) for row in first.rows]
-        unsure = [[i] for i in screened if close[i] and 2 * first.rows[i].hits < NARROW]
-        _in_turn(assess, unsure, workers)
+        while unsure := _unsure(_collect(entries, criterion), screened, small):
+            _in_turn(assess, [[i] for i in unsure], workers)
+            screened = [i for i in screened if i not in unsure]
 
     choice = _collect(entries, criterion)
     for note in choice.best.notes:

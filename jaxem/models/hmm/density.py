@@ -1,5 +1,6 @@
 """A hidden Markov model's maths: natural parameters, the sum over paths and the M step."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from jaxem.core.chunks import Rows
 from jaxem.core.numerics import safe_log
 from jaxem.core.priors import Dirichlet
-from jaxem.core.tilts import KEPT_POSTERIOR, Hardest, Sampled
+from jaxem.core.tilts import KEPT_POSTERIOR, Sampled
 from jaxem.models.components import ComponentModel
 from jaxem.models.hmm import chain, forward, scaled
 from jaxem.models.hmm.chain import HMMParams
@@ -24,6 +25,7 @@ class HMMDensity(ComponentModel):
     initial_prior: Dirichlet | None = eqx.field(default=None, kw_only=True)
     in_logs: bool = eqx.field(static=True, default=False, kw_only=True, repr=False)
     """Whether the E step is the plain gradient, and not `scaled`, which may give up."""
+    scoring: bool = eqx.field(static=True, default=False, kw_only=True, repr=False)
 
     takes_tilt: ClassVar[bool] = True
 
@@ -49,13 +51,19 @@ class HMMDensity(ComponentModel):
         return jnp.where(x.seen[:, None], logits, 0)
 
     def log_partition(self, eta: Eta, rows: Rows) -> Float[Array, " n"]:
-        return forward.log_likelihoods(eta, self._logits(eta, rows.x), rows.x.lengths, rows.tilt)
+        def in_logs() -> Array:
+            logits = self._logits(eta, rows.x)
+            return forward.log_likelihoods(eta, logits, rows.x.lengths, rows.tilt)
+
+        return self._scaled_or(in_logs, "values", eta, rows.x)
 
     def statistics(self, eta: Eta, rows: Rows, totals: Eta) -> tuple[Array, Eta]:
         if self.in_logs or rows.tilt is not None:
             return super().statistics(eta, rows, totals)
-        value, stats = scaled.statistics(self.family, eta, rows.x, rows.weights)
-        return value, jax.tree.map(jnp.add, totals, stats)
+        values, _, stats, sound = scaled.smooth(self.family, eta, rows.x, rows.weights)
+        return jnp.where(sound, values @ rows.weights, jnp.nan), jax.tree.map(
+            jnp.add, totals, stats
+        )
 
     def around(self, params: HMMParams, dtype: str) -> Self:
         return super().around(params, dtype).replace(in_logs=True)
@@ -94,13 +102,23 @@ class HMMDensity(ComponentModel):
         return HMMParams(initial, transitions, self.family.constraints(params.components))  # type: ignore[arg-type]
 
     def _shares(self, eta: Eta, x: Steps, tilt: Any = None) -> Float[Array, "turns k pieces n"]:
-        return forward.state_shares(eta, self._logits(eta, x), x.lengths, tilt)
+        def in_logs() -> Array:
+            return forward.state_shares(eta, self._logits(eta, x), x.lengths, tilt)
+
+        return in_logs() if tilt else self._scaled_or(in_logs, "shares", eta, x)
+
+    def _scaled_or(self, in_logs: Callable[[], Array], what: str, eta: Eta, x: Steps) -> Array:
+        """For new sequences so long that they are cut up, try the faster form first."""
+        if not self.scoring or self.in_logs or x.seen.shape[1] == 1:
+            return in_logs()
+        smoothed = scaled.smooth(self.family, eta, x, jnp.ones(len(x.lengths)))
+        return jax.lax.cond(smoothed.sound, lambda: getattr(smoothed, what), in_logs)
 
     def posterior(self, eta: Eta, rows: Rows) -> Float[Array, "steps k n"]:
         return in_time(self._shares(eta, rows.x))
 
     def predict(self, eta: Eta, rows: Rows) -> Array:
-        return in_time(self._shares(eta, rows.x, Hardest(False)).argmax(axis=1))
+        return forward.likeliest_path(eta, self._logits(eta, rows.x), rows.x.lengths)
 
     def impute(self, eta: Eta, rows: Rows, key: PRNGKeyArray | None) -> Float[Array, "steps d n"]:
         keys = None

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxem.core.numerics import LOG_ZERO, log_sum_exp
-from jaxem.core.tilts import Tilt
+from jaxem.core.tilts import Hardest, Tilt
 from jaxem.models.hmm.steps import in_time
 
 # Pieces cost k times the exponentials and the memory. That pays only where a turn is a launch.
@@ -109,6 +109,25 @@ def log_likelihoods(
     first = jnp.broadcast_to(stay[..., None, None], (k, k, pieces, n))
     last, total, _ = _walk(step, first, (logits[:, :, None], time))
     return join((last + total).swapaxes(0, 2), lambda logits, p: sum_out(logits, steps + p))[0]
+
+
+def likeliest_path(
+    eta: Eta, logits: Float[Array, "turns k pieces n"], lengths: Array
+) -> Int[Array, "steps n"]:
+    """Viterbi's path. Walking back along it is several times faster than the gradient is."""
+    turns, k, pieces, n = logits.shape
+    if by_pieces(k, pieces):
+        return in_time(state_shares(eta, logits, lengths, Hardest(False)).argmax(axis=1))
+    step = functools.partial(_advance, eta, lengths, lambda logits, _: logits.max(axis=0))
+    time = jnp.arange(turns * pieces)
+    last, _, earlier = _walk(step, jnp.zeros((k, n), logits.dtype), (in_time(logits), time))
+
+    def back(state: Array, one: tuple[Array, Array]) -> tuple[Array, Array]:
+        alpha, t = one
+        before = (alpha + eta.transitions[:, state]).argmax(axis=0)
+        return jnp.where(t < lengths, before, state), state
+
+    return jax.lax.scan(back, last.argmax(axis=0), (earlier, time), reverse=True)[1]
 
 
 def state_shares(

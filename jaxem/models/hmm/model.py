@@ -60,7 +60,7 @@ class HMM(HMMDensity):
             initial_prior.check(self.k)
         if self.weight_prior is not None:
             self.weight_prior.check(self.k, self.k)
-        self.initial_prior, self.in_logs = initial_prior, False
+        self.initial_prior, self.in_logs, self.scoring = initial_prior, False, False
 
     @property
     def default_strategies(self) -> int | None:  # type: ignore[override]
@@ -190,6 +190,10 @@ class HMM(HMMDensity):
         moves = moves if self.k <= SHOWN_STATES else {"stay": params.transitions.diagonal()}
         shown = {name: p.round(4) for name, p in ({"initial": params.initial} | moves).items()}
         return self.describe_components(params, names, **shown)
+
+    def for_scoring(self, params: HMMParams) -> tuple[Self, HMMParams]:
+        model, params = super().for_scoring(params)
+        return model.replace(scoring=True), params
 
     def sample(self, rng: np.random.Generator, params: HMMParams, n: int) -> tuple[Any, np.ndarray]:
         path = chain.draw_paths(rng, params, [n])

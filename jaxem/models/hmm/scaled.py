@@ -3,8 +3,7 @@
 Probabilities underflow, which loses paths that later steps may need. So every move is given a
 tiny chance, `leak`, more than it has. Whatever then underflows is far less than what leaks in,
 and the pass is exact for that chain. It is exact for the true chain too, if the expected number of
-leaked moves is below rounding. If not, the value is NaN, and the engine moves the restart on to a
-safer form.
+leaked moves is below rounding. If not, the pass in logarithms has to be taken.
 """
 
 from typing import NamedTuple
@@ -102,9 +101,9 @@ def _filter(walk: _Walk, first: States) -> tuple[Array, States, Float[Array, "tu
     return total + jnp.where(walk.left > 0, jnp.log(mass), 0), last / mass, before
 
 
-def _smooth(walk: _Walk, before: Array, last: States) -> tuple[States, Array, Array]:
-    """From the weighted posterior at the ends: that at the starts, the gradient by the transition
-    probabilities, and the family's statistics."""
+def _smooth(walk: _Walk, before: Array, last: States) -> tuple[Array, Array, Array, Array]:
+    """From the weighted posterior at the ends: that at every step and at the starts, the gradient
+    by the transition probabilities, and the family's statistics."""
 
     def turn(carry: tuple[Array, Array, Array], one: tuple) -> tuple:
         (shares, pairs, sums), (alpha, cells, seen, t) = carry, one
@@ -116,15 +115,29 @@ def _smooth(walk: _Walk, before: Array, last: States) -> tuple[States, Array, Ar
             sums += weighted_sums(counted, features)
         moves = (t < walk.left) & (walk.since + t > 0)
         ratios = jnp.where(moves, shares / (walk.onward @ alpha), 0)
-        shares = jnp.where(moves, alpha * (walk.transitions @ ratios), shares)
-        return (shares, pairs + alpha @ ratios.T, sums), None
+        earlier = jnp.where(moves, alpha * (walk.transitions @ ratios), shares)
+        return (earlier, pairs + alpha @ ratios.T, sums), jnp.where(t < walk.left, shares, 0)
 
     start = last, jnp.zeros(walk.transitions.shape), jnp.zeros(walk.components.shape)
-    return jax.lax.scan(turn, start, (before, *walk.turns), reverse=True)[0]
+    totals, every = jax.lax.scan(turn, start, (before, *walk.turns), reverse=True)
+    return every, *totals
 
 
-def statistics(family: Family, eta: Eta, x: Steps, weights: Array) -> tuple[Array, Eta]:
-    """The weighted log-likelihood and its gradient by eta, or NaN if leaks may have moved them."""
+class Smoothed(NamedTuple):
+    """All that the pass gives. The compiler drops the work for whatever is not used."""
+
+    values: Float[Array, " n"]
+    """The log-likelihood of each sequence."""
+    shares: Float[Array, "turns k pieces n"]
+    """The posterior, times the sequence's weight over the largest."""
+    stats: Eta
+    """The gradient of the weighted log-likelihood."""
+    sound: Array
+    """False if leaks may have moved any of these."""
+
+
+def smooth(family: Family, eta: Eta, x: Steps, weights: Array) -> Smoothed:
+    """Forwards and backwards through some sequences."""
     k, (turns, pieces, n), dtype = len(eta.initial), x.seen.shape, eta.initial.dtype
     limits = np.finfo(dtype)
     leak = float(np.sqrt(limits.tiny / limits.eps))
@@ -142,8 +155,9 @@ def statistics(family: Family, eta: Eta, x: Steps, weights: Array) -> tuple[Arra
     first, ends = _boundaries(walk) if pieces > 1 else (jnp.full((k, n), 1 / k, dtype), 0)
     values, last, before = _filter(walk, first)
     last = jnp.where(left <= turns, last, ends) * relative.astype(dtype)
-    shares, pairs, sums = _smooth(walk, before, last)
+    every, shares, pairs, sums = _smooth(walk, before, last)
     firsts = shares[:, :n].sum(axis=1, dtype=float) / opening
     sound = leak * (firsts.sum() + pairs.sum()) <= limits.eps * (x.lengths @ relative[:n])
     stats = Eta(unit * initial * firsts, unit * transitions * pairs, unit * sums)
-    return jnp.where(sound, unit * (values @ relative), jnp.nan), stats
+    values = values.reshape(pieces, n).sum(axis=0)
+    return Smoothed(values, every.reshape(turns, k, pieces, n), stats, sound)
