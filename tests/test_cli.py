@@ -17,7 +17,8 @@ import pytest
 from scipy import sparse
 
 import jaxem
-from jaxem.cli import cache, main
+from jaxem.cli import cache, main, shelf
+from jaxem.core import compiling
 
 ROOT = Path(__file__).parents[1]
 PENGUINS = ROOT / "examples" / "penguins.csv"
@@ -180,15 +181,31 @@ def test_help_and_file_errors_do_not_wait_for_jax():
 
 
 @pytest.mark.thorough
-def test_second_run_compiles_nothing(tmp_path):
-    line = ["-m", "jaxem", "fit", PENGUINS, "-k", "2", "-c", "body_mass_g", "--restarts", "1"]
-    first = python(*line, XDG_CACHE_HOME=str(tmp_path))
-    kept = set((tmp_path / "jaxem").iterdir())
-    assert (first.returncode, first.stderr, bool(kept)) == (0, "", True)
-    second = python(*line, XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
-    assert second.stdout == first.stdout
-    assert "cache hit" in second.stderr
-    assert set((tmp_path / "jaxem").iterdir()) == kept
+def test_second_run_traces_nothing_and_a_damaged_program_is_replaced(tmp_path):
+    def fit(*options):
+        line = ["-m", "jaxem", "fit", PENGUINS, "-k", "2", "-c", "body_mass_g", "--restarts", "1"]
+        done = python(*line, *options, XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
+        assert done.returncode == 0
+        return done.stdout, set(re.findall(r"Compiling jit\((_\w+)\)", done.stderr))
+
+    summary, compiled = fit()
+    assert compiled == {"_draw", "_segment"}
+    assert fit() == (summary, set())
+    (draw,) = (tmp_path / "jaxem").glob("*_draw*")
+    draw.write_bytes(draw.read_bytes()[:1000])
+    assert fit() == (summary, {"_draw"})
+
+
+def test_kept_programs_differ_by_settings_shapes_and_static_arguments(tmp_path, monkeypatch):
+    @compiling.program(static_argnames="power")
+    def scaled(model, x, power):
+        return model, model.k * x**power
+
+    for k, x, power in 2 * [(2, 3.0, 1), (5, 3.0, 1), (2, 3.0, 2), (2, np.ones(2), 1)]:
+        monkeypatch.setattr(compiling.Program, "shelf", shelf.Shelf(tmp_path))
+        model, result = scaled(jaxem.KMeans(k), x, power)
+        assert (model.k, np.array(result).tolist()) == (k, np.array(k * x**power).tolist())
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 def test_cache_gives_way(monkeypatch, tmp_path):

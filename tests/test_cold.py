@@ -21,16 +21,27 @@ def table(n):
     return rng.normal(size=(n, 7)) * rng.uniform(1, 100) + 400 * rng.integers(2, size=(n, 1))
 
 
-def test_a_default_fit_compiles_three_programs_and_a_similar_table_none(caplog):
+@pytest.fixture
+def compiled(caplog):
     def compiled(x, **options):
         caplog.clear()
         with caplog.at_level(logging.DEBUG, "jax._src.interpreters.pxla"):
             jaxem.fit(jaxem.GaussianMixture(2, "spherical"), x, **options)
-        names = re.findall(r"Compiling jit\((\w+)\)", caplog.text)
-        return collections.Counter(names)
+        return collections.Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
 
+    return compiled
+
+
+def test_a_default_fit_compiles_three_programs_and_a_similar_table_none(compiled):
     assert compiled(table(300)) == {"_draw": 1, "_segment": 1, "_move": 1}
     assert compiled(table(217).astype("float32"), seed=5, tol=1e-3, max_iter=500) == {}
+
+
+@pytest.mark.thorough
+def test_a_race_on_a_sample_compiles_one_loop(compiled):
+    counts = compiled(table(100_000))
+    assert counts["_draw"] == counts["_move"] == 1
+    assert counts["_segment"] + counts["_close"] <= 4  # And up to three on all rows.
 
 
 def test_many_fits_leave_nothing_behind():

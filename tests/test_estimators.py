@@ -1,9 +1,7 @@
 """`jaxem.estimators` against scikit-learn's own estimators and checks."""
 
 import inspect
-import os
 import pickle
-import re
 import subprocess
 import sys
 import warnings
@@ -18,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import estimator_checks_generator
+from sklearn.utils.estimator_checks import check_estimator
 
 import jaxem
 from jaxem.estimators import PLSA, GaussianMixture, KMeans, LatentDirichletAllocation
@@ -42,35 +40,13 @@ def quick(kind, **options):
     return kind(2, **{"n_init": 1, "random_state": 0} | options)
 
 
-def name_of(check):
-    return getattr(check, "func", check).__name__
-
-
-@pytest.mark.skipif(not os.environ.get("JAXEM_EVERY_CHECK"), reason="JAXEM_EVERY_CHECK is not set")
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", [*PEERS, PLSA])
 def test_every_check_of_scikit_learn(kind):
-    from sklearn.utils.estimator_checks import check_estimator
-
     excused = {} if kind is GaussianMixture else dict.fromkeys(EXCUSED, "starts are drawn by row")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         check_estimator(kind(), expected_failed_checks=excused)
-
-
-# Each other check brings a shape of its own, and so some seconds of compiling.
-OWN_SHAPES = "dtype|1feature|1sample|sparse|equivalence|pickle|clustering|features_in|overwrite"
-
-
-@pytest.mark.parametrize("kind", [GaussianMixture, KMeans])
-@pytest.mark.thorough
-def test_checks_of_scikit_learn_that_share_shapes(kind):
-    checks = estimator_checks_generator(quick(kind))
-    chosen = [(e, c) for e, c in checks if not re.search(f"{OWN_SHAPES}|array_api", name_of(c))]
-    assert len(chosen) > 25
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for estimator, check in chosen:
-            check(estimator)
 
 
 @pytest.mark.parametrize("kind", PEERS)
@@ -181,6 +157,31 @@ def test_too_few_distinct_rows_warn_and_go_on():
         clusters = KMeans(3, n_init=1).fit(X[Z])
     assert (clusters.cluster_centers_.shape, len(set(clusters.labels_))) == ((3, 3), 2)
     assert clusters.inertia_ == pytest.approx(0, abs=1e-20)
+
+
+def test_a_step_a_call_converges_as_in_scikit_learn():
+    options = {"tol": 1e-4, "max_iter": 1, "warm_start": True, "means_init": X[:2] / 2}
+    mixture, scores = quick(GaussianMixture, **options), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        while len(scores) < 50 and not getattr(mixture, "converged_", False):
+            scores.append(mixture.fit(X).lower_bound_)
+    assert (np.diff(scores) < 1e-4).tolist() == [False] * (len(scores) - 2) + [True]
+
+
+def test_centres_keep_float32_and_given_ones_are_one_start():
+    with pytest.warns(RuntimeWarning, match="one start, not n_init=5"):
+        clusters = KMeans(2, init=X[:2], n_init=5).fit(X.astype("float32"))
+    assert (clusters.cluster_centers_.dtype, len(clusters.fit_.restarts)) == ("float32", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("weights_init", [0.5, 0.9]), ("means_init", X[:3]), ("precisions_init", [-np.eye(3)] * 2)],
+)
+def test_a_bad_start_is_named_by_its_argument(name, value):
+    with pytest.raises(ValueError, match=f"^{name} (must|has)"):
+        GaussianMixture(2, **{name: value}).fit(X)
 
 
 def test_missing_extra_names_the_install_command():

@@ -1,5 +1,6 @@
 """The families against SciPy's densities and the textbook steps."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +20,7 @@ from jaxem.families import (
     Product,
     Regression,
     StudentT,
+    discrete,
 )
 from jaxem.priors import Beta, Dirichlet, Gamma, NormalInverseGamma
 from tests.cases.families import HEAVY, N, X, Y, Z
@@ -354,3 +356,11 @@ def fitting(family, x):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("most", [discrete.TABLED - 1, discrete.TABLED, 1e12])
+@pytest.mark.usefixtures("x64")
+def test_log_factorial_by_table_or_by_formula(most):
+    counts = np.array([0, 1, 2, 63, 64, 700, most], float)
+    found = jax.jit(discrete.log_factorial)(counts)
+    np.testing.assert_allclose(found, special.gammaln(counts + 1), rtol=1e-14, atol=1e-15)

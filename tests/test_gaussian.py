@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -117,3 +118,31 @@ def test_penguins_split_by_species_and_not_by_year(record, form):
     assert pd.crosstab(found, table["year"].to_numpy()).to_numpy().min() > 10
     if form == "full":
         assert pd.crosstab(found, table["species"].to_numpy()).max(axis=1).sum() > 330
+
+
+def test_a_table_wide_enough_for_bands_takes_the_textbook_step():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(900, 140)) @ (np.eye(140) + 0.02 * rng.normal(size=(140, 140)))
+    components = jaxem.families.GaussianParams(x[:2] / 9, np.tile(np.cov(x.T), (2, 1, 1)))
+    params, model = jaxem.MixtureParams(np.array([0.4, 0.6]), components), GaussianMixture(2)
+    with jax.enable_x64(True):
+        bound = jaxem.e_step(model, params, x)
+        value, stepped = jax.device_get((bound.value, jaxem.m_step(model, params, bound)))
+    assert value == pytest.approx(textbook.log_prob(params, x).sum(), rel=1e-12)
+    shares = softmax(textbook.log_joint(params, x), axis=1)
+    expected = [np.cov(x.T, aweights=own, bias=True) for own in shares.T]
+    np.testing.assert_allclose(stepped.components.covariances, expected, atol=1e-10)
+
+
+@pytest.mark.thorough
+def test_a_collapsed_restart_of_a_large_fit_ends_exactly():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80_000, 3)) + 2.5 * rng.integers(2, size=(80_000, 1))
+    x[:40] = 9.0
+    model, start = GaussianMixture(3, "diag"), {"means": [[-1, 0, 1], [3, 1, 2], [9, 9, 9]]}
+    with pytest.warns(jaxem.FitWarning, match="40 rows are identical"):
+        usual, safest = (jaxem.fit(model, x, init=start, dtype=d) for d in (None, "float64"))
+    assert usual.converged
+    assert usual.log_likelihood == pytest.approx(safest.log_likelihood, abs=2e-3)
+    exact = textbook.log_prob(usual.params, x, "diag").sum()
+    assert usual.log_likelihood == pytest.approx(exact, abs=1e-6)

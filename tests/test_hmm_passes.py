@@ -69,6 +69,15 @@ def test_gradient_of_the_maximum_is_the_likeliest_path(summed):
         np.testing.assert_array_equal(shares[:length, :, i], np.eye(3)[paths[joints.argmax()]])
 
 
+@pytest.mark.usefixtures("summed")
+def test_viterbi_finds_the_likeliest_path():
+    eta = forward.Eta(safe_log(INITIAL), safe_log(TRANSITIONS), None)
+    found = jax.jit(lambda: forward.likeliest_path(eta, LOGITS, LENGTHS))()
+    for i, length in enumerate(LENGTHS):
+        paths, joints = every_path(i)
+        np.testing.assert_array_equal(found[:length, i], paths[joints.argmax()])
+
+
 def test_sampled_paths_follow_the_joint_posterior(summed):
     n = 20_000
     tilt = Sampled(True, jax.random.key(0)).for_chunk(0, np.ones(n))
@@ -118,6 +127,26 @@ def test_scaled_pass_gives_up_where_the_data_need_a_forbidden_move():
     # One step must go to the middle state, and either of the two at the jump may.
     np.testing.assert_allclose(exact[1].components[1, 0], 1)
     assert exact[1].transitions[0, 2] == 0
+
+
+def test_long_sequences_score_as_in_logarithms_even_through_a_forbidden_move():
+    model, means = HMM(Gaussian(), 3), np.array([[0.0, 0], [100, 0], [200, 0]])
+    noise = rng.normal(size=(300, 2))
+    usual, jump = noise + [1, 1], noise + np.repeat(means[::2], 150, axis=0)
+    for x, normal in (usual, NORMAL), (jump, NORMAL._replace(means=means)):
+        params = HMMParams(INITIAL, TRANSITIONS, normal)
+        [(_, chunk)] = model.split(model.read([x, x[:270]]).x)
+        assert chunk.seen.shape[2] > 1
+        rows = rows_last(Rows(chunk, np.ones(2)))
+        fast, exact = (scores(model.replace(scoring=s), params, rows) for s in (True, False))
+        np.testing.assert_allclose(fast[0], exact[0], rtol=1e-12)
+        np.testing.assert_allclose(fast[1], exact[1], atol=1e-10)
+
+
+@jax.jit
+def scores(model, params, rows):
+    eta = model.natural(params)
+    return model.log_partition(eta, rows), model.posterior(eta, rows)
 
 
 def test_chain_without_memory_is_a_mixture():

@@ -10,6 +10,8 @@ from scipy import sparse
 
 import jaxem
 from jaxem import GaussianMixture
+from jaxem.core.data import Dataset
+from jaxem.core.units import describe_columns
 from jaxem.priors import Dirichlet, NormalInverseWishart
 from tests import hard_inputs as hard
 
@@ -151,3 +153,12 @@ def test_bad_input_is_named_before_any_compile(x, options, message):
 def test_bad_settings_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("weights", [None, np.array([3.0, 1, 1, 2, 1, 1])])
+def test_columns_are_described_by_their_observed_cells(weights):
+    x = np.array([[0, 7, 1.5], [0, 7, np.nan], [2, 7, 0.5], [2, 7, 9], [6, 7, 4], [0, 7, np.nan]])
+    data = Dataset(x, weights=weights)
+    centre, spread, _, step = describe_columns(data, data.sample(6))
+    assert (centre.tolist(), spread.tolist()) == ([0, 7, 1.5], [2, 0, 2.5])
+    assert step.tolist() == [2, 0, 0]

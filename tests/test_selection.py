@@ -1,6 +1,7 @@
 """`select`."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.datasets import load_iris
 import jaxem
 from jaxem import GaussianMixture, Mixture, families
 from jaxem.priors import Dirichlet, NormalInverseWishart
+from jaxem.study import selection
 from jaxem.study.padding import MAX_WASTE, Padded, share_programs
 from tests import reference
 
@@ -151,3 +153,10 @@ def test_bic_of_every_record_at_its_likelihood(record):
             bound, data = model.bind(model.read(table.dropna() if form else table))
             bic = -2 * record["value"] + bound.count_params() * np.log(data.total_weight)
             assert bic == pytest.approx(record["bic"], abs=1e-6), record["id"]
+
+
+def test_on_a_large_table_smaller_models_get_a_full_search_however_far_behind():
+    rows = [SimpleNamespace(n_params=n, hits=h) for n, h in [(9, 16), (19, 1), (29, 1), (39, 1)]]
+    choice = SimpleNamespace(rows=rows, delta=np.array([900, 500, 0, 90]), index=2)
+    assert selection._unsure(choice, [0, 1, 2, 3], small=False) == [1, 2]
+    assert selection._unsure(choice, [0, 1, 2, 3], small=True) == [2]

@@ -1,6 +1,20 @@
 """Small pieces of the summaries that people read."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
+
+# The characters in a line, and the columns of the data that a table shows.
+WIDTH, COLUMNS = 100, 6
+
+
+def note(message: str) -> str:
+    """A paragraph that stands out from a summary."""
+    return textwrap.fill(f"Note: {message}", WIDTH, subsequent_indent="  ")
+
+
+def more_columns(count: int) -> str:
+    """A line to follow a table that shows only the first `COLUMNS` of so many, if it is needed."""
+    return f"\n... and {counted(count - COLUMNS, 'more column')}" * (count > COLUMNS)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], most: int = 12) -> str:

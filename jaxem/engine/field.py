@@ -7,7 +7,7 @@ from jaxem.core.chunks import n_rows
 from jaxem.core.model import Params
 from jaxem.core.numerics import tree_take
 from jaxem.engine.loop import Status
-from jaxem.engine.ranking import SAME_SCORE, rank
+from jaxem.engine.ranking import SAME_SCORE, alike, nat_at, rank
 from jaxem.engine.runner import Report, Runner, not_started
 
 
@@ -61,7 +61,7 @@ class Field:
     def nat(self) -> float:
         """How much of a score is one nat."""
         data = self.runner.data
-        return data.row_weight * float(self.runner.model.nat(self.scores.max(), data.total_weight))
+        return nat_at(self.runner.model, self.scores.max(), data.total_weight, data.row_weight)
 
     @property
     def same(self) -> float:
@@ -82,6 +82,5 @@ class Field:
 
     def support(self, run: int) -> frozenset[int]:
         """The independent starts that led to the value of one run."""
-        with np.errstate(invalid="ignore"):
-            alike = np.flatnonzero(abs(self.scores - self.scores[run]) <= self.same)
-        return self.roots[run].union(*(self.roots[i] for i in alike))
+        others = np.flatnonzero(alike(self.scores, self.scores[run], self.nat))
+        return self.roots[run].union(*(self.roots[i] for i in others))

@@ -1,11 +1,9 @@
 """`fit`: check everything, then start, run and rank the restarts."""
 
 import contextlib
-import functools
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxem.algorithms import Algorithm
@@ -16,7 +14,6 @@ from jaxem.core.model import Model
 from jaxem.core.numerics import double_precision
 from jaxem.engine import devices as hardware
 from jaxem.engine import hosts, identity, loop, plan, rounds
-from jaxem.engine.checkpoint import Checkpoint
 from jaxem.engine.field import Field
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.online import Batching
@@ -24,6 +21,7 @@ from jaxem.engine.results import Fit, FitWarning, Restarts
 from jaxem.engine.runner import Runner
 from jaxem.engine.search import Search
 from jaxem.engine.starts import Starts, hold_fixed
+from jaxem.engine.summary import Facts
 
 # The tolerance on a sample, in its own nats: there, runs only have to tell optima apart.
 SAMPLE_TOL = 1e-2
@@ -37,30 +35,6 @@ def _check_dtype(dtype: Any) -> str | None:
     with contextlib.suppress(TypeError):
         dtype = np.dtype(dtype).name
     return checks.one_of("dtype", dtype, ("float32", "float64"))
-
-
-def _open_checkpoint(
-    path: Any, starts: Starts, data: Dataset, algorithm: Algorithm, settings: str, shared: bool
-) -> Checkpoint | None:
-    """The checkpoint, if there is one. Processes that share the fit must agree on everything."""
-    if path is None and not shared:
-        return None
-    digests = {
-        "settings": identity.of_values(settings, starts.words, starts.strategies, starts.given),
-        "model, algorithm or versions": identity.of_step(starts.model, algorithm, data),
-    }
-    if shared:
-        hosts.require_same("model or options", (digests, path is None))
-    if path is None:
-        return None
-    rows = functools.partial(identity.of_data, starts.model, data)
-    digests = {"data": identity.of_values(hosts.gather(rows) if shared else rows())} | digests
-    if not shared:
-        return Checkpoint(path, digests)
-    opened: list[Checkpoint] = []
-    hosts.gather(lambda: opened.append(Checkpoint(path, digests, jax.process_index() == 0)))
-    hosts.require_same("checkpoint file", opened[0].position)
-    return opened[0]
 
 
 def _check_restarts(restarts: Any, starts: Starts) -> int | Search:
@@ -168,7 +142,7 @@ def fit(
         settings = repr((restarts, tol, max_iter, dtype))
         if batching and checkpoint is not None:
             settings += batching.digest(bound, data)
-        saved = _open_checkpoint(checkpoint, starts, given, algorithm, settings, shared)
+        saved = identity.open_checkpoint(checkpoint, starts, given, algorithm, settings, shared)
         if isinstance(restarts, Search):
             field, searched = restarts.run(open_field, starts, data, machine, shared)
         else:
@@ -177,9 +151,19 @@ def fit(
         if saved is not None:
             saved.write()
 
-    results = field.outcomes, field.scores, field.causes, monitor.traces(field.outcomes)
-    best = Restarts.collect(
-        model, field.runner, given, *results, field.names, held, tol, starts, searched
+    best = Restarts(
+        model,
+        bound_model=bound,
+        outcomes=field.outcomes._replace(params=bound.canonical(field.outcomes.params)),
+        score=field.scores,
+        causes=field.causes,
+        traces=monitor.traces(field.outcomes),
+        start=field.names,
+        held=held,
+        facts=Facts.of(field.runner, given, tol),
+        data=given,
+        search=searched,
+        starts=starts,
     ).best
     if not np.isfinite(best.objective):
         bound.explain(best.working_params, data)

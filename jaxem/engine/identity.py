@@ -1,5 +1,6 @@
-"""Digests by which two calls of `fit` are known to be the same."""
+"""Digests by which two calls of `fit` are known to be the same, and so may share a checkpoint."""
 
+import functools
 import hashlib
 import re
 from typing import Any
@@ -12,7 +13,9 @@ from jaxem.core.chunks import chunk
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model
 from jaxem.core.numerics import Precision
-from jaxem.engine import loop
+from jaxem.engine import hosts, loop
+from jaxem.engine.checkpoint import Checkpoint
+from jaxem.engine.starts import Starts
 from jaxem.engine.stepper import step
 from jaxem.engine.workload import groups
 
@@ -57,3 +60,27 @@ def of_step(model: Model, algorithm: Algorithm, data: Dataset) -> str:
 
     traced = jax.make_jaxpr(one_step)(model, algorithm, blocks, model.blank())
     return of_values(re.sub("0x[0-9a-f]+", "", str(traced)), traced.consts, model, algorithm)
+
+
+def open_checkpoint(
+    path: Any, starts: Starts, data: Dataset, algorithm: Algorithm, settings: str, shared: bool
+) -> Checkpoint | None:
+    """The checkpoint, if there is one. Processes that share the fit must agree on everything."""
+    if path is None and not shared:
+        return None
+    digests = {
+        "settings": of_values(settings, starts.words, starts.strategies, starts.given),
+        "model, algorithm or versions": of_step(starts.model, algorithm, data),
+    }
+    if shared:
+        hosts.require_same("model or options", (digests, path is None))
+    if path is None:
+        return None
+    rows = functools.partial(of_data, starts.model, data)
+    digests = {"data": of_values(hosts.gather(rows) if shared else rows())} | digests
+    if not shared:
+        return Checkpoint(path, digests)
+    opened: list[Checkpoint] = []
+    hosts.gather(lambda: opened.append(Checkpoint(path, digests, jax.process_index() == 0)))
+    hosts.require_same("checkpoint file", opened[0].position)
+    return opened[0]

@@ -14,7 +14,7 @@ from jaxem.algorithms.online import OnlineEM
 from jaxem.core.bound import Bound
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import Precision, tree_take
+from jaxem.core.numerics import tree_take
 from jaxem.engine import devices as hardware
 from jaxem.engine import identity, plan
 from jaxem.engine.batches import BatchFeed, BatchStepper, Draws, least_rows, without_rows
@@ -35,7 +35,7 @@ SEED_ROWS = 4096
 
 
 class _BatchRunner(Runner):
-    """The existing driver, planned for one batch, with the next one at each pass."""
+    """A runner planned for one batch, with the next one at each pass."""
 
     stepper_type = BatchStepper
 
@@ -169,9 +169,7 @@ class OnlineRunner(Runner):
     def _audit(self, params: Params, tol: float) -> Outcome:
         """As `evaluate`, with the status CONVERGED where a full step would gain under `tol`."""
         auditor, outcomes = copy.copy(self), not_started(params)
-        forms = sorted({rung.precision.anchored for rung in self.ladder})
-        errors = [plan.MAX_ERROR["float64"]] * (len(forms) - 1) + [np.inf]
-        auditor.ladder = list(map(plan.Rung, (Precision("float64", f) for f in forms), errors))
+        auditor.ladder = plan.exact_ladder(self.ladder)
         auditor.algorithm, auditor.stepper_type = _Audit(), _AuditStepper
         outcomes.n_iter[:] = 1
         Runner.run(auditor, outcomes, np.arange(len(outcomes.status)), tol, 1)

@@ -206,3 +206,9 @@ def choose_ladder(
     if len(precisions) > len(forms) > 1:
         ladder.insert(-1, Rung(precisions[-2], ROUGH_ERROR))
     return ladder
+
+
+def exact_ladder(ladder: list[Rung]) -> list[Rung]:
+    """The same forms in float64, from which a score is exact."""
+    forms = sorted({rung.precision.anchored for rung in ladder})
+    return [Rung(Precision("float64", f), np.inf if f else MAX_ERROR["float64"]) for f in forms]

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from jaxem.core.chunks import n_rows
+from jaxem.core.model import Model
 from jaxem.core.numerics import tree_take
 from jaxem.engine.loop import Outcome
 from jaxem.engine.runner import Runner
@@ -12,6 +13,17 @@ from jaxem.engine.runner import Runner
 COLLAPSE_TOLL = 4.0
 # Restarts whose scores are within this many nats are counted as reaching the same value.
 SAME_SCORE = 0.01
+
+
+def nat_at(model: Model, score: float, weight: float, row_weight: float) -> float:
+    """How much of such a score is one nat, for data of this total weight."""
+    return row_weight * float(model.nat(score, weight))
+
+
+def alike(scores: np.ndarray, score: float, nat: float) -> np.ndarray:
+    """Which scores have reached the same value as `score`."""
+    with np.errstate(invalid="ignore"):
+        return abs(scores - score) <= SAME_SCORE * nat
 
 
 def rank(runner: Runner, outcomes: Outcome) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +18,7 @@ from jaxem.core.numerics import tree_take
 from jaxem.engine import display, summary
 from jaxem.engine.loop import Outcome, Status
 from jaxem.engine.monitor import Traces
-from jaxem.engine.ranking import SAME_SCORE
-from jaxem.engine.runner import Runner
+from jaxem.engine.ranking import alike, nat_at
 from jaxem.engine.scoring import Scorer
 from jaxem.engine.starts import Starts, seed_words
 
@@ -49,28 +48,6 @@ class Restarts:
     search: summary.Searched | None = None
     starts: Starts | None = None
     """What the restarts' first parameters can be drawn from again. Saved files leave it out."""
-
-    @classmethod
-    def collect(
-        cls,
-        model: Model,
-        runner: Runner,
-        data: Dataset,
-        outcomes: Outcome,
-        scores: np.ndarray,
-        causes: np.ndarray,
-        traces: Traces,
-        start: np.ndarray,
-        held: Params | None,
-        tol: float,
-        starts: Starts | None = None,
-        search: summary.Searched | None = None,
-    ) -> Self:
-        """The results of a runner's work on `data`, or on rows that stand for them."""
-        facts = summary.Facts.of(runner, data, tol)
-        outcomes = outcomes._replace(params=runner.model.canonical(outcomes.params))
-        results = outcomes, scores, causes, traces, start
-        return cls(model, runner.model, *results, held, facts, data, search, starts)
 
     def __getstate__(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -102,8 +79,8 @@ class Restarts:
         if self.search is not None:
             return self.search.hits
         best = self.best.score
-        same = SAME_SCORE * self.bound_model.nat(best, self.facts.weight) * self.facts.row_weight
-        return int((abs(self.score - best) <= same).sum()) if np.isfinite(best) else 0
+        nat = nat_at(self.bound_model, best, self.facts.weight, self.facts.row_weight)
+        return int(alike(self.score, best, nat).sum())
 
     def in_data_units(self, params: Params) -> Params:
         """Working parameters as users see them, with the fixed values exactly as given."""

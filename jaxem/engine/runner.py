@@ -194,11 +194,8 @@ class Runner:
         """The objective at each of a batch of parameters, in float64."""
         outcomes = not_started(params)
         queue = np.arange(n_rows(params))
-        forms = sorted({rung.precision.anchored for rung in self.ladder})
-        for anchored in forms:
-            error = np.inf if anchored else plan.MAX_ERROR["float64"]
+        for rung in plan.exact_ladder(self.ladder):
             if len(queue):
-                rung = plan.Rung(Precision("float64", anchored), error)
                 self._run_rung(rung, outcomes, queue, 0.0, 0, silent)
             queue = queue[outcomes.status[queue] == Status.IMPRECISE.code]
         return outcomes

@@ -1,6 +1,5 @@
 """A fit in words."""
 
-import textwrap
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
@@ -14,8 +13,6 @@ from jaxem.engine.runner import Runner
 
 if TYPE_CHECKING:
     from jaxem.engine.results import Fit, Restarts
-
-WIDTH = 100
 
 
 class Searched(NamedTuple):
@@ -115,6 +112,6 @@ def of_fit(fit: "Fit") -> str:
         f"{facts.algorithm} {ending} after {text.counted(fit.n_iter, 'step')} on {facts.device}",
         repr(restarts),
         restarts.bound_model.describe(fit.params, names),
-        *(textwrap.fill(f"Note: {note}", WIDTH, subsequent_indent="  ") for note in fit.notes),
+        *map(text.note, fit.notes),
     ]
     return "\n".join(filter(None, lines))

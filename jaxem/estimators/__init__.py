@@ -8,7 +8,8 @@ except ImportError as error:
     ) from error
 
 from jaxem.estimators.kmeans import KMeans
+from jaxem.estimators.lda import LatentDirichletAllocation
 from jaxem.estimators.mixture import GaussianMixture
-from jaxem.estimators.topics import PLSA, LatentDirichletAllocation
+from jaxem.estimators.plsa import PLSA
 
 __all__ = ["PLSA", "GaussianMixture", "KMeans", "LatentDirichletAllocation"]

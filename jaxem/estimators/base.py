@@ -90,7 +90,6 @@ class Estimator(BaseEstimator):
 
     def _update(self, x: Any, weights: Any, init: Any = None, **options: Any) -> Fit:
         """Learn from one more batch, going on from `fit_`, or from `init` if that is given."""
-
         stream = getattr(self, "_stream", None)
         if stream is None or init is not None:
             init = self.fit_ if init is None else init

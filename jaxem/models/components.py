@@ -18,7 +18,6 @@ from jaxem.families import Family
 
 # A component with less than this share of one row is reported as empty.
 EMPTY = 1e-3
-SUMMARY_COLUMNS = 6
 
 
 class ComponentModel(Model):
@@ -93,11 +92,9 @@ class ComponentModel(Model):
 
     def describe_components(self, params: Params, names: list[str], **first: Any) -> str:
         """A table with a line for each component: the columns `first`, then the family's."""
-        columns = self.family.columns(params.components, names[:SUMMARY_COLUMNS])
+        columns = self.family.columns(params.components, names[: text.COLUMNS])
         rows = zip(range(self.k), *first.values(), *columns.values(), strict=True)
-        hidden = len(names) - SUMMARY_COLUMNS
-        more = f"\n... and {text.counted(hidden, 'more column')}" * (hidden > 0)
-        return text.table(["", *first, *columns], rows) + more
+        return text.table(["", *first, *columns], rows) + text.more_columns(len(names))
 
     def extras(self) -> dict[str, Callable[[Any], Any]]:
         return self.family.extras()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import textwrap
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +9,6 @@ import numpy as np
 from jaxem.core import text
 from jaxem.core.numerics import tree_take
 from jaxem.engine.scoring import Scorer
-from jaxem.engine.summary import WIDTH
 from jaxem.models.topics import model as topic_model
 from jaxem.models.topics.lda import LDA, LDAParams
 from jaxem.sampling import diagnostics
@@ -161,6 +159,6 @@ class GibbsFit:
             f"{self.acceptance:.1%} of steps accepted",
             f"chain {self.index}: mean log-joint {means[self.index]:.1f}{others}",
             self.model.describe(params, list(self.columns or (f"x{j}" for j in range(n_words)))),
-            *(textwrap.fill(f"Note: {note}", WIDTH, subsequent_indent="  ") for note in self.notes),
+            *map(text.note, self.notes),
         ]
         return "\n".join(lines)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import textwrap
 from typing import Any
 
 import jax
@@ -19,7 +18,6 @@ from jaxem.engine.pool import assign
 from jaxem.engine.ranking import SAME_SCORE
 from jaxem.engine.results import Fit
 from jaxem.engine.starts import seed_words
-from jaxem.engine.summary import WIDTH
 from jaxem.study.alignment import Aligner
 from jaxem.study.chart import flatten
 from jaxem.study.errors import estimates_table
@@ -91,7 +89,7 @@ class Bootstrap:
             [
                 f"{self.fit.model.name}: {len(self):,} replicates {source}; {', '.join(counts)}",
                 estimates_table(self.fit.params, columns),
-                *(textwrap.fill(f"Note: {note}", WIDTH) for note in self.notes),
+                *map(text.note, self.notes),
             ]
         )
 

@@ -16,7 +16,6 @@ from jaxem.engine import loop
 from jaxem.engine.monitor import Traces
 from jaxem.engine.results import Fit, Restarts
 from jaxem.engine.runner import Runner
-from jaxem.engine.summary import WIDTH
 from jaxem.study.diagnosis import Diagnosis, Kind
 from jaxem.study.grouping import group
 from jaxem.study.setting import POLISH, Setting
@@ -152,7 +151,7 @@ class Census(Sequence[Optimum]):
             text.table(list(rows[0]), (list(row.values()) for row in rows), TABLE_ROWS)
             if rows
             else "",
-            *(textwrap.fill(note, WIDTH) for note in self.notes),
+            *(textwrap.fill(note, text.WIDTH) for note in self.notes),
         ]
         return "\n".join(filter(None, lines))
 

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import textwrap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxem.core import markup, text
 from jaxem.engine.results import Fit
-from jaxem.engine.summary import WIDTH
 
 CRITERIA = {"bic": "BIC", "icl": "ICL", "aic": "AIC", "held_out": "held-out log-likelihood"}
 # Criteria this close are tied, as one model under two names is, and the first listed wins.
@@ -117,7 +115,7 @@ class Selection:
         return f"Best of {count} by {CRITERIA[self.criterion]}: {self.best.model.name}"
 
     def __repr__(self) -> str:
-        notes = (textwrap.fill(f"Note: {n}", WIDTH, subsequent_indent="  ") for n in self.notes)
+        notes = map(text.note, self.notes)
         return "\n".join([self._title, text.table(*self._cells(), most=len(self.rows)), *notes])
 
     def _repr_html_(self) -> str:

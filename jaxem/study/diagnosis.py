@@ -13,7 +13,6 @@ from jaxem.core import text
 from jaxem.core.model import Params
 from jaxem.core.numerics import double_precision
 from jaxem.engine.results import Fit
-from jaxem.engine.summary import WIDTH
 from jaxem.study import errors
 from jaxem.study.chart import Chart
 from jaxem.study.curvature import Curvature, Products, Spectrum
@@ -120,7 +119,7 @@ class Diagnosis:
             if self.conditional_errors is not None:
                 name = "conditional error" if self.withheld else "standard error"
                 table = [errors.estimates_table(self.fit.params, {name: self.conditional_errors})]
-        return "\n".join([textwrap.fill(line, WIDTH) for line in lines] + table)
+        return "\n".join([textwrap.fill(line, text.WIDTH) for line in lines] + table)
 
 
 class _Shape(NamedTuple):

@@ -100,10 +100,13 @@ class Reading(Maths):
 
     def init(self, key: PRNGKeyArray, x: Any) -> Params:
         """Parameters to start from, by the first strategy. Pure, so it can be vmapped over keys."""
-        data = self.read(x)
-        sample = data.take(slice(None, None, -(-len(data) // self.seed_size))).x
         with exact_products():
-            return _first_start(self, key, Rows(sample, jnp.ones(n_rows(sample))))
+            return _first_start(self, key, self.init_rows(x))
+
+    def init_rows(self, x: Any) -> Rows:
+        """As `seed_rows`, for the caller's own data, which may be traced."""
+        data = self.read(x)
+        return rows_last(data.take(slice(None, None, -(-len(data) // self.seed_size))))
 
     # What a `Search` may use.
 
@@ -123,5 +126,4 @@ class Reading(Maths):
 
 @jax.jit
 def _first_start(model: Maths, key: PRNGKeyArray, rows: Rows) -> Params:
-    rows = rows_last(rows)
     return model.start(key, rows._replace(x=model.encode(rows.x)), jnp.int32(0), model.fixed)

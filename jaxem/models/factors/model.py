@@ -17,7 +17,6 @@ from jaxem.core.numerics import safe_divide, tree_take
 from jaxem.families.gaussian import Gaussian, collapse
 from jaxem.families.gaussian.frame import Frame
 from jaxem.families.gaussian.gaps import Gappy, zero_filled
-from jaxem.models.components import SUMMARY_COLUMNS
 from jaxem.models.factors import moments, rotations
 from jaxem.models.factors.density import FactorDensity, FactorParams, orthonormaliser
 
@@ -235,7 +234,7 @@ class FactorAnalysis(FactorDensity):
 
     def describe(self, params: FactorParams, names: list[str]) -> str:
         noise = np.broadcast_to(params.noise, len(names))
-        shown = params.loadings.T[:SUMMARY_COLUMNS]
+        shown = params.loadings.T[: text.COLUMNS]
         header = ["", "mean", *(f"factor {j}" for j in range(len(shown))), "noise"]
         return text.table(header, zip(names, params.mean, *shown, noise, strict=True))
 

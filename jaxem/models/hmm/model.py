@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
@@ -14,7 +13,7 @@ from jaxem.core import tables
 from jaxem.core.chunks import Block, Cost, Rows, chunk, n_rows, rows_last
 from jaxem.core.data import Dataset
 from jaxem.core.model import Review
-from jaxem.core.numerics import Precision, exact_products, tree_take
+from jaxem.core.numerics import Precision, tree_take
 from jaxem.core.priors import Dirichlet
 from jaxem.families import Family
 from jaxem.models.components import EMPTY, ComponentModel
@@ -82,12 +81,11 @@ class HMM(HMMDensity):
         """A start like `parent`, but for one state."""
         return starts.move(self.family, key, rows, self.active(self.fixed), parent)
 
-    def init(self, key: PRNGKeyArray, x: Any) -> HMMParams:
+    def init_rows(self, x: Any) -> Rows:
         runs = read_sequences(x, self.family, self.k).x
         some = slice(None, None, -(-len(runs.table) // self.seed_size))
         seeds = starts.Seeds(runs.table.take(some).x, runs.progress()[some])
-        with exact_products():
-            return _first_start(self, key, seeds)
+        return rows_last(Rows(seeds, np.ones(n_rows(seeds))))
 
     def seed_rows(self, data: Dataset) -> Rows:
         table = data.x.table
@@ -215,12 +213,6 @@ class HMM(HMMDensity):
         table = data.x.table
         table = dataclasses.replace(table, x=np.where(np.isnan(table.x), np.nan, cells))
         return dataclasses.replace(data, x=dataclasses.replace(data.x, table=table))
-
-
-@jax.jit
-def _first_start(model: HMM, key: PRNGKeyArray, seeds: starts.Seeds) -> HMMParams:
-    rows = rows_last(Rows(seeds, jnp.ones(n_rows(seeds))))
-    return model.start(key, rows, jnp.int32(0), model.fixed)
 
 
 @jax.jit(static_argnames="in_logs")

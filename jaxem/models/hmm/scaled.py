@@ -119,6 +119,7 @@ def _smooth(walk: _Walk, before: Array, last: States) -> tuple[Array, Array, Arr
         return (earlier, pairs + alpha @ ratios.T, sums), jnp.where(t < walk.left, shares, 0)
 
     start = last, jnp.zeros(walk.transitions.shape), jnp.zeros(walk.components.shape)
+    every: Array
     totals, every = jax.lax.scan(turn, start, (before, *walk.turns), reverse=True)
     return every, *totals
 

@@ -1,5 +1,6 @@
 """k-means: EM with a hard E step."""
 
-from jaxem.models.kmeans.model import KMeans, KMeansParams
+from jaxem.models.kmeans.density import KMeansParams
+from jaxem.models.kmeans.model import KMeans
 
 __all__ = ["KMeans", "KMeansParams"]

@@ -16,7 +16,7 @@ from jaxem.core import bound, checks, text
 from jaxem.core.chunks import Block, Cost, Rows, chunk, n_rows, round_up
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import Precision, exact_products
+from jaxem.core.numerics import Precision
 from jaxem.models.topics import annealing, corpus, tokens
 from jaxem.models.topics.layout import Bags, Documents, Pieces
 from jaxem.models.topics.tokens import Logits, Tables, Tally
@@ -103,14 +103,11 @@ class TopicModel(Model):
         index, pieces = rows.x.pieces()
         return self._start_rows(Rows(pieces, rows.weights[index]))
 
-    def init(self, key: PRNGKeyArray, x: Any) -> Params:
+    def init_rows(self, x: Any) -> Rows:
         data = self.read(x)
         if isinstance(data.x, Pieces):
-            rows = self._start_rows(Rows(data.x, jnp.ones(len(data))))
-        else:
-            rows = self.seed_rows(data)
-        with exact_products():
-            return _first_start(self, key, rows)
+            return self._start_rows(Rows(data.x, jnp.ones(len(data))))
+        return self.seed_rows(data)
 
     def start(self, key: PRNGKeyArray, rows: Rows, strategy: Array, given: Params) -> Params:
         block, steps = Block(rows), jnp.where(strategy == 0, annealing.STEPS, 0)
@@ -209,11 +206,6 @@ class TopicModel(Model):
         hidden = self.k - SUMMARY_TOPICS
         more = [f"... and {text.counted(hidden, 'smaller topic')}"] * (hidden > 0)
         return "\n".join(["topic  share  top words", *lines, *more])
-
-
-@jax.jit
-def _first_start(model: TopicModel, key: PRNGKeyArray, rows: Rows) -> Params:
-    return model.start(key, rows, jnp.int32(0), model.fixed)
 
 
 def _shares(values: np.ndarray) -> np.ndarray:
