@@ -11,7 +11,7 @@ import pytest
 
 import jaxem
 from jaxem.core import archive
-from jaxem.engine import checkpoint, stepper
+from jaxem.engine import checkpoint, programs
 from jaxem.engine.pool import Pool
 from tests import hard_inputs as hard
 from tests import processes
@@ -62,7 +62,7 @@ def test_a_fit_that_is_interrupted_again_and_again_ends_the_same(tmp_path, monke
     assert attempt > 0
     assert_identical(fit, plain)
 
-    monkeypatch.setattr(stepper, "_segment", None)
+    monkeypatch.setattr(programs, "segment", None)
     assert_identical(fit_to(tmp_path / "fit"), plain)
 
 
@@ -121,7 +121,7 @@ def test_settings_inside_an_optimiser_are_seen(tmp_path, monkeypatch):
     def begin(rate):
         fit_to(tmp_path / "fit", algorithm=jaxem.GradientEM(optax.adam(rate)))
 
-    monkeypatch.setattr(stepper, "_segment", None)
+    monkeypatch.setattr(programs, "segment", None)
     for _ in range(2):
         with pytest.raises(TypeError, match="not callable"):
             begin(0.1)

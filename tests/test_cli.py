@@ -186,10 +186,10 @@ def test_second_run_traces_nothing_and_a_damaged_program_is_replaced(tmp_path):
         line = ["-m", "jaxem", "fit", PENGUINS, "-k", "2", "-c", "body_mass_g", "--restarts", "1"]
         done = python(*line, *options, XDG_CACHE_HOME=str(tmp_path), JAX_LOG_COMPILES="1")
         assert done.returncode == 0
-        return done.stdout, set(re.findall(r"Compiling jit\((_\w+)\)", done.stderr))
+        return done.stdout, set(re.findall(r"Compiling jit\((\w+)\)", done.stderr))
 
     summary, compiled = fit()
-    assert compiled == {"_draw", "_segment"}
+    assert compiled == {"_draw", "segment"}
     assert fit() == (summary, set())
     (draw,) = (tmp_path / "jaxem").glob("*_draw*")
     draw.write_bytes(draw.read_bytes()[:1000])

@@ -33,7 +33,7 @@ def compiled(caplog):
 
 
 def test_a_default_fit_compiles_three_programs_and_a_similar_table_none(compiled):
-    assert compiled(table(300)) == {"_draw": 1, "_segment": 1, "_move": 1}
+    assert compiled(table(300)) == {"_draw": 1, "segment": 1, "_move": 1}
     assert compiled(table(217).astype("float32"), seed=5, tol=1e-3, max_iter=500) == {}
 
 
@@ -41,7 +41,7 @@ def test_a_default_fit_compiles_three_programs_and_a_similar_table_none(compiled
 def test_a_race_on_a_sample_compiles_one_loop(compiled):
     counts = compiled(table(100_000))
     assert counts["_draw"] == counts["_move"] == 1
-    assert counts["_segment"] + counts["_close"] <= 4  # And up to three on all rows.
+    assert counts["segment"] + counts["close_pass"] <= 4  # And up to three on all rows.
 
 
 def test_many_fits_leave_nothing_behind():

@@ -14,7 +14,7 @@ import pytest
 import jaxem
 from jaxem import EM, FitWarning, GaussianMixture, Status
 from jaxem.core import products
-from jaxem.engine import feed, pool, stepper
+from jaxem.engine import feed, pool, programs, stepper
 from tests import hard_inputs as hard
 from tests import textbook
 from tests.cases.gaussian import GAPPY, X
@@ -154,8 +154,8 @@ def test_every_product_names_its_precision(x, monkeypatch):
     def lower(*arguments, quick):
         raise Lowered(segment.jitted(quick, arguments).lower(*arguments).as_text())
 
-    segment = stepper._segment
-    monkeypatch.setattr(stepper, "_segment", lower)
+    segment = programs.segment
+    monkeypatch.setattr(programs, "segment", lower)
     monkeypatch.setattr(feed, "MIN_SHARED_SECONDS", np.inf)
     with pytest.raises(Lowered) as caught, jax.default_matmul_precision("bfloat16"):
         jaxem.fit(GaussianMixture(5), x, restarts=3, algorithm=jaxem.GradientEM())

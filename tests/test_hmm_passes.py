@@ -132,7 +132,7 @@ def test_scaled_pass_gives_up_where_the_data_need_a_forbidden_move():
 def test_long_sequences_score_as_in_logarithms_even_through_a_forbidden_move():
     model, means = HMM(Gaussian(), 3), np.array([[0.0, 0], [100, 0], [200, 0]])
     noise = rng.normal(size=(300, 2))
-    usual, jump = noise + [1, 1], noise + np.repeat(means[::2], 150, axis=0)
+    usual, jump = noise + 1, noise + np.repeat(means[::2], 150, axis=0)
     for x, normal in (usual, NORMAL), (jump, NORMAL._replace(means=means)):
         params = HMMParams(INITIAL, TRANSITIONS, normal)
         [(_, chunk)] = model.split(model.read([x, x[:270]]).x)

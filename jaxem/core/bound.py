@@ -87,11 +87,6 @@ def in_form(model: Model, params: Params, precision: Precision) -> Model:
     return model.around(params, precision.dtype) if precision.anchored else model
 
 
-def rounded(eta: PyTree, precision: Precision) -> PyTree:
-    """Natural parameters in the dtype of the pass."""
-    return jax.tree.map(lambda leaf: leaf.astype(precision.dtype), eta)
-
-
 def no_sums(eta: PyTree, with_stats: bool = True, tilted: bool = False) -> Sums:
     """The sums over no rows, in the widest float, so that error does not grow with their number."""
     stats = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), eta) if with_stats else None
@@ -106,6 +101,7 @@ def sweep(
     model: Model, eta: PyTree, block: Block, sums: Sums, precision: Precision, tilt: Any = None
 ) -> Sums:
     """Add a block's rows to `sums`. The gradient is taken chunk by chunk, so nothing is stored."""
+    eta = jax.tree.map(lambda leaf: leaf.astype(precision.dtype), eta)
     prepared = model.prepare(eta)
 
     def add_chunk(i: Array, sums: Sums) -> Sums:
@@ -137,14 +133,14 @@ def sweep(
 
 
 def make_bound(
-    model: Model, params: Params, eta: PyTree, sums: Sums, precision: Precision, tilt: Any = None
+    model: Model, params: Params, eta: PyTree, sums: Sums, single: Any, tilt: Any = None
 ) -> Bound:
-    """The bound from the sums of a pass at `rounded(eta)`."""
+    """The bound from the sums of a pass. `single`, which may be traced, says it was in float32."""
     value = sums.value if tilt is None or tilt.own_objective else sums.likelihood
     assert value is not None
     if sums.stats is not None:
         # Rounding eta shifts every row alike, which would dominate the error: undo it.
-        lost = jax.tree.map(jnp.subtract, eta, rounded(eta, precision))
+        lost = jax.tree.map(lambda a: jnp.where(single, a - a.astype("float32"), 0), eta)
         value += tree_dot(sums.stats, jax.lax.stop_gradient(lost))
     return Bound(model, params, eta, sums.stats, value, sums.weight, tilt, sums.likelihood)
 
@@ -167,8 +163,8 @@ def expect(
     blocks, sums = list(blocks), no_sums(eta, with_stats, tilt is not None)
     for number, block in enumerate(blocks):
         own = tilt and tilt.for_block(number)
-        sums = sweep(model, rounded(eta, precision), block, sums, precision, own)
-    bound = make_bound(model, params, eta, sums, precision, tilt)
+        sums = sweep(model, eta, block, sums, precision, own)
+    bound = make_bound(model, params, eta, sums, precision.dtype == "float32", tilt)
     if model.linear or not (with_stats and keep_rows):
         return bound
     return bound.replace(blocks=[_with_posterior(model, eta, block) for block in blocks])

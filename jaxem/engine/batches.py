@@ -16,11 +16,12 @@ from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import Precision, double_precision, tree_take, tree_where
 from jaxem.engine import devices as hardware
-from jaxem.engine import stepper
+from jaxem.engine import programs, stepper
 from jaxem.engine.feed import Feed
 from jaxem.engine.loop import Limits, State, Status
 from jaxem.engine.plan import Machine
-from jaxem.engine.stepper import Log, Stepper
+from jaxem.engine.programs import Log
+from jaxem.engine.stepper import Stepper
 from jaxem.engine.workload import groups
 
 # Multiples of this number, modulo 1, fill the unit interval as evenly as any.
@@ -143,14 +144,14 @@ def _take_run(
     model: Model, steps: Minibatch, state: State, run: Block, limits: Limits, precision: Precision
 ) -> tuple[State, Log]:
     def one(state: State, block: Block) -> State:
-        moved = stepper.step(model, steps, state, [block], limits, precision)
+        moved = programs.step(model, steps, state, [block], limits, precision)
         return tree_where(state.outcome.status == Status.RUNNING.code, moved, state)
 
     def body(state: State, block: Block) -> tuple[State, Log]:
         state = jax.vmap(one, (0, None))(state, block)
         return state, Log(state.outcome.n_iter, state.outcome.objective)
 
-    return jax.lax.scan(body, jax.vmap(lambda s: stepper._admit(steps, s))(state), run)
+    return jax.lax.scan(body, jax.vmap(lambda s: programs.admit(steps, s))(state), run)
 
 
 class BatchStepper(Stepper):
@@ -180,7 +181,7 @@ class BatchStepper(Stepper):
         assert isinstance(self.feed, BatchFeed)
         running = state.outcome.status == Status.RUNNING.code
         first = int(np.asarray(state.algorithm.steps)[running & ~state.fresh].max(initial=0))
-        steps = min(stepper.HOST_SECONDS / step_seconds, stepper.MAX_SEGMENT)
+        steps = min(stepper.HOST_SECONDS / step_seconds, programs.MAX_SEGMENT)
         if (taken := self._in_runs(state, first, steps)) is None:
             # Come back as soon as one stops, as its average would move on with the others.
             by_host = Stepper(*self._replace(feed=self.feed.at(first)))

@@ -15,8 +15,8 @@ from jaxem.core.model import Model
 from jaxem.core.numerics import Precision
 from jaxem.engine import hosts, loop
 from jaxem.engine.checkpoint import Checkpoint
+from jaxem.engine.programs import step
 from jaxem.engine.starts import Starts
-from jaxem.engine.stepper import step
 from jaxem.engine.workload import groups
 
 # The rows that a step is traced on.

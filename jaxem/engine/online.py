@@ -20,10 +20,11 @@ from jaxem.engine import identity, plan
 from jaxem.engine.batches import BatchFeed, BatchStepper, Draws, least_rows, without_rows
 from jaxem.engine.loop import DEFAULT_MAX_ITER, Outcome, State, Status
 from jaxem.engine.pool import Steps, assign
+from jaxem.engine.programs import Log
 from jaxem.engine.runner import Report, Runner, not_started, silent
 from jaxem.engine.scoring import Scorer
 from jaxem.engine.starts import Starts
-from jaxem.engine.stepper import Log, Stepper
+from jaxem.engine.stepper import Stepper
 
 # The nats to leave for each row, by default. Minibatches alone are never asked for less.
 ROW_TOL = 5e-4

@@ -1,6 +1,7 @@
 """Many restarts through a batch of fixed size: as one finishes, the next takes its lane."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -36,9 +37,11 @@ def assign(tree: Any, index: Any, values: Any) -> None:
         leaf[index] = value
 
 
-@jax.jit
-def _begin_all(algorithm: Algorithm, outcomes: Outcome) -> State:
-    return jax.vmap(functools.partial(begin, algorithm))(outcomes)
+@functools.lru_cache(maxsize=64)
+def _state_shapes(structure: Any, *kinds: tuple) -> State:
+    """For an algorithm and a batch of outcomes, whose leaves have these shapes and dtypes."""
+    arguments = structure.unflatten(itertools.starmap(jax.ShapeDtypeStruct, kinds))
+    return jax.eval_shape(jax.vmap(begin, (None, 0)), *arguments)
 
 
 class Pool(NamedTuple):
@@ -57,7 +60,8 @@ class Pool(NamedTuple):
     def of(cls, algorithm: Algorithm, outcomes: Outcome, restarts: np.ndarray, lanes: int) -> Self:
         """Lanes that are not running yet, but hold valid parameters so that they compute no NaN."""
         some = tree_take(outcomes, np.resize(restarts, lanes))
-        shapes = _begin_all.eval_shape(algorithm, some)
+        leaves, structure = jax.tree.flatten((algorithm, some))
+        shapes = _state_shapes(structure, *((np.shape(a), np.result_type(a)) for a in leaves))
         state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
         assign((state.outcome, state.algorithm.proposal), slice(None), (some, some.params))
         state.outcome.status[:] = Status.MAX_ITER.code

@@ -20,8 +20,8 @@ from jaxem.core.chunks import Block, Rows, chunk, n_rows
 from jaxem.core.model import Model, Params
 from jaxem.core.numerics import exact_products, in_any_batch
 from jaxem.engine import loop, plan
+from jaxem.engine.programs import step
 from jaxem.engine.starts import seed_words
-from jaxem.engine.stepper import step
 from jaxem.engine.workload import groups
 
 # The caller may vmap, so chunks leave room for this many restarts.

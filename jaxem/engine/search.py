@@ -7,6 +7,7 @@ Its "seconds" are those of one worker in the plan.
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -69,6 +70,8 @@ class Search:
 
     effort: float = 1.0
 
+    most_rounds: ClassVar[float] = math.inf
+
     def __post_init__(self) -> None:
         checks.real_number("effort", self.effort, above=True)
 
@@ -124,7 +127,7 @@ class Search:
 
         limit = max(MAX_SECONDS, MAX_ROUNDS_OF_WORK * spent())
         best, done, done_then, work_then = -np.inf, 0, 0, 0.0
-        while (work := spent()) < limit:
+        while (work := spent()) < limit and done < self.most_rounds:
             leaders = field.leaders(field.having(Status.CONVERGED), LEADERS)
             if len(leaders) == 0 or field.scores[leaders[0]] < field.scores.max() - field.same:
                 return  # The best run has met `max_iter` or failed, which moves would only hide.

@@ -46,8 +46,11 @@ class Workload:
 
     def cost(self, anchored: bool) -> Cost:
         """What the average row costs."""
-        costs = [self.cost_of(x, anchored) for x in self.kinds]
-        return Cost(*np.average(costs, axis=0, weights=[n_rows(x) for x in self.kinds]))
+        if anchored not in self._costs:
+            costs = [self.cost_of(x, anchored) for x in self.kinds]
+            mean = np.average(costs, axis=0, weights=[n_rows(x) for x in self.kinds])
+            self._costs[anchored] = Cost(*mean)
+        return self._costs[anchored]
 
     def seconds(self, precision: Precision, lanes: int) -> float:
         """The time to take a batch of restarts through all rows."""

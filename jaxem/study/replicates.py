@@ -1,5 +1,6 @@
 """One start taken to its end on many versions of the data, which share a batch."""
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -14,14 +15,14 @@ from jaxem.core.chunks import Block, Rows, chunk, n_rows
 from jaxem.core.compiling import program
 from jaxem.core.data import Dataset
 from jaxem.core.model import Model, Params
-from jaxem.core.numerics import Precision, tree_take, tree_where
+from jaxem.core.numerics import Precision, tree_take
 from jaxem.engine import plan
 from jaxem.engine.devices import in_parallel
-from jaxem.engine.loop import Limits, Outcome, State, Status, begin
+from jaxem.engine.loop import Limits, Outcome, State, Status
 from jaxem.engine.monitor import Monitor
 from jaxem.engine.pool import Pool, Steps, assign
+from jaxem.engine.programs import MAX_SEGMENT, admit, count_running, step
 from jaxem.engine.runner import Runner, not_started
-from jaxem.engine.stepper import MAX_SEGMENT, step
 from jaxem.engine.workload import groups
 
 # The most bytes of the replicates' own rows or weights in a batch, and the work in a segment.
@@ -54,9 +55,9 @@ def _segment(
         return step(model, algorithm, state, blocks, limits, precision)
 
     def busy(carry: tuple[State, Array]) -> Array:
-        return (carry[1] < steps) & ((carry[0].outcome.status == Status.RUNNING.code).sum() > keep)
+        return (carry[1] < steps) & (count_running(carry[0].outcome.status) > keep)
 
-    state = jax.vmap(lambda s: tree_where(s.fresh, begin(algorithm, s.outcome), s))(state)
+    state = jax.vmap(functools.partial(admit, algorithm))(state)
     first = state, jnp.zeros_like(steps)
     return jax.lax.while_loop(busy, lambda c: (jax.vmap(one)(c[0], own), c[1] + 1), first)[0]
 

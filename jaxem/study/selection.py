@@ -39,6 +39,12 @@ class _Narrow(Search):
         return min(NARROW, Search().width(model, data, machine, share))
 
 
+class _Short(_Narrow):
+    """Spare components can gain a little for ever, though never enough to win."""
+
+    most_rounds = 6
+
+
 class _Entry(NamedTuple):
     fit: Fit
     row: Row
@@ -188,7 +194,7 @@ def select(
 
     def assess(i: int) -> None:
         full = _Narrow(LONG) if small else Search()
-        search = {"restarts": full if i in entries else _Narrow(SHORT)} if i in screened else {}
+        search = {"restarts": full if i in entries else _Short(SHORT)} if i in screened else {}
         entry = _assess(shared[i], x, held_out, criterion, options | search)
         if i not in entries or entry.fit.score >= entries[i].fit.score - SAME_SCORE:
             entries[i] = entry

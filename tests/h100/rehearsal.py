@@ -130,7 +130,7 @@ class Rehearsal:
     def _device_put(self, tree, device=None):
         if not isinstance(tree, chunks.Block):
             return _device_put(tree, device)
-        if "_segment" not in self.events and "_open" not in self.events:
+        if "segment" not in self.events and "open_pass" not in self.events:
             self.blocks.append((tree, device))
         self.events.append("transfer")
         return tree

@@ -93,7 +93,7 @@ def launches(fit):
 
 
 def passes(launches):
-    found = [one for one in launches if one.name in ("_segment", "_sweep")]
+    found = [one for one in launches if one.name in ("segment", "sweep")]
     assert found
     return found
 
@@ -155,7 +155,7 @@ def test_the_host_is_seldom_waited_for(case, launches):
         if launch.precision.anchored and isinstance(case.model, KMeans):
             continue  # The last resort checks each chunk's product against its error bound.
         chunks = sum(len(block.rows.weights) for block in launch.blocks)
-        if launch.name == "_sweep":
+        if launch.name == "sweep":
             most = chunks * (case.waits is None)
         else:
             most = 1 + launch.arguments["burst"] * (chunks if case.waits is None else case.waits)
@@ -163,7 +163,9 @@ def test_the_host_is_seldom_waited_for(case, launches):
 
 
 def test_rows_move_once_unless_the_last_resort_needs_smaller_chunks(case, fit):
-    *_, last_but_one, _ = (i for i, name in enumerate(fit.events) if name in ("_segment", "_open"))
+    *_, last_but_one, _ = (
+        i for i, name in enumerate(fit.events) if name in ("segment", "open_pass")
+    )
     assert fit.events[:last_but_one].count("transfer") == len(fit.blocks)
     if not case.has_topics:
         moved = sum(block.rows.weights.size for block, _ in fit.blocks)
@@ -179,12 +181,12 @@ def test_a_sharded_step_has_one_all_reduce(case, fit, launches):
     assert [name for launch in launches for name in launch.module.collectives] == []
     cards = case.options.get("cards", 1)
     assert len({device for _, device in fit.blocks}) == cards
-    exchanges = [name for name in fit.events if name in ("all_reduce", "_close")]
+    exchanges = [name for name in fit.events if name in ("all_reduce", "close_pass")]
     if cards == 1:
         assert "all_reduce" not in exchanges
         return
     assert len(exchanges) > 0
-    assert exchanges == ["all_reduce", "_close"] * (len(exchanges) // 2)
+    assert exchanges == ["all_reduce", "close_pass"] * (len(exchanges) // 2)
     mesh, vectors = target.mesh(cards), fit.exchanged[0]
     # A restart's statistics, its log-likelihood and its weight.
     assert vectors.shape == (cards, case.restarts * (case.model.k * (2 * 32 + 1) + 2))
