@@ -25,11 +25,11 @@ STEPS = 10
 FOLDER = tempfile.TemporaryDirectory()
 
 
-def _steps(model: Any, x: Any, steps: int = STEPS) -> Any:
+def _steps(model: Any, x: Any, steps: int = STEPS, init: str | None = None) -> Any:
     """So many textbook steps from one start, checks and seeding included."""
     import jaxem
 
-    return jaxem.fit(model, x, restarts=1, algorithm=jaxem.EM(), tol=0, max_iter=steps)
+    return jaxem.fit(model, x, restarts=1, algorithm=jaxem.EM(), tol=0, max_iter=steps, init=init)
 
 
 def kmeans(ours: bool, size: float) -> Calls:
@@ -135,7 +135,7 @@ def topics(ours: bool, size: float) -> Calls:
         "LDA(7).fit, 3,000 documents": lambda: kind(7, random_state=0).fit(counts),
         "LDA.transform": lambda: lda.transform(counts),
         "pLSA, one document of 40,000 words among 300": lambda: (
-            _steps(jaxem.PLSA(7), uneven) if ours else nmf.fit(uneven)
+            _steps(jaxem.PLSA(7), uneven, init="random") if ours else nmf.fit(uneven)
         ),
     }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from benchmarks.harness import race
 from benchmarks.suite_search import groups
@@ -117,6 +118,20 @@ def _uses(small: bool) -> Iterator[dict[str, Any]]:
         yield _row(f"use: {name}, {n}x16 k=16", *seconds)
 
 
+def _many(small: bool) -> Iterator[dict[str, Any]]:
+    import jaxem
+
+    rng, count, resident = np.random.default_rng(0), 20 if small else 3000, []
+    for _ in range(2):  # The first round compiles, and fills the allocator's pools.
+        start = time.perf_counter()
+        for n in rng.integers(260, 500, count):
+            x = rng.normal(size=(n, 2)) + 5 * rng.integers(2, size=(n, 1))
+            jaxem.fit(jaxem.GaussianMixture(2), x, restarts=4).predict(x)
+        resident.append(psutil.Process().memory_info().rss / 1e6)
+    seconds = (time.perf_counter() - start) / count
+    yield _row(f"many: {count} more fits", seconds, **{"MB added": resident[1] - resident[0]})
+
+
 def _fit(case: str, shape: tuple) -> dict[str, Any]:
     calls = {"jaxem": [STEPS], "peer": [1, PEER_STEPS]}
     ours, peer = race({w: (with_fit, (w, *shape), calls[w]) for w in calls}, rounds=1).values()
@@ -127,7 +142,7 @@ def _fit(case: str, shape: tuple) -> dict[str, Any]:
 
 
 def run(small: bool, only: str) -> Iterator[dict[str, Any]]:
-    for name, rows in {"cold": _cold, "use": _uses}.items():
+    for name, rows in {"cold": _cold, "use": _uses, "many": _many}.items():
         if only in name:
             yield from rows(small)
     for shape in FITS[-2:-1] if small else FITS:

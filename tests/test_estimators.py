@@ -43,7 +43,7 @@ def quick(kind, **options):
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", [*PEERS, PLSA])
 def test_every_check_of_scikit_learn(kind):
-    excused = {} if kind is GaussianMixture else dict.fromkeys(EXCUSED, "starts are drawn by row")
+    excused = dict.fromkeys(EXCUSED, "starts are drawn by row") if kind in (KMeans, PLSA) else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         check_estimator(kind(), expected_failed_checks=excused)

@@ -18,7 +18,7 @@ import jaxem
 from jaxem import LogJoint
 from jaxem.constraints import Positive, Real, Simplex, UnitInterval
 from jaxem.engine import plan
-from jaxem.models.joint import model as joint
+from jaxem.models.joint import maths
 from jaxem.models.joint.density import call
 from jaxem.models.joint.rows import layout, read_rows
 
@@ -131,7 +131,7 @@ def test_a_file_that_is_streamed_takes_the_same_steps(tmp_path, monkeypatch):
 
 
 def test_too_many_parameters_for_a_hessian(monkeypatch):
-    monkeypatch.setattr(joint, "MAX_CURVED", 0)
+    monkeypatch.setattr(maths, "MAX_CURVED", 0)
     model = LogJoint(lambda p, x, z: normals(p, x, z), 2, SETS)
     fit = jaxem.fit(model, X * 1e3, init=START | {"mean": [1e3, 2e3], "sd": [1e3, 1e3]})
     assert fit.log_likelihood == pytest.approx(maximum() - len(X) * math.log(1e3), abs=2e-5)

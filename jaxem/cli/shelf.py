@@ -18,7 +18,7 @@ from jax.experimental import serialize_executable
 
 import jaxem
 from jaxem.core import writing
-from jaxem.core.compiling import Program
+from jaxem.core.compiling import Program, make_room
 
 
 def _digest(*values: Any) -> str:
@@ -47,10 +47,13 @@ class Shelf:
         leaves, structure = jax.tree.flatten(values)
         kind = program.name, quick, static, structure, *map(jax.typeof, leaves)
         with self._locks.setdefault(kind, threading.Lock()):
-            if kind not in self._loaded:
+            if (compiled := self._loaded.get(kind)) is None:
+                if make_room():
+                    self._loaded.clear()
                 path = self._folder / f"{program.name}-{_digest(self._setting, kind)}"
-                self._loaded[kind] = _load(path) or _keep(path, program.compile(quick, arguments))
-        return self._loaded[kind](*values)
+                compiled = _load(path) or _keep(path, program.compile(quick, arguments))
+                self._loaded[kind] = compiled
+        return compiled(*values)
 
 
 def _load(path: Path) -> Any:

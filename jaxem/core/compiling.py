@@ -40,10 +40,12 @@ def _most_mappings() -> float:
     return MAPPINGS_SHARE * int(MAX_MAPPINGS.read_text()) if MAX_MAPPINGS.exists() else math.inf
 
 
-def make_room() -> None:
-    """Drop all compiled programs before there are so many that the next would end the process."""
-    if _most_mappings() < math.inf and MAPPINGS.read_bytes().count(b"\n") > _most_mappings():
+def make_room() -> bool:
+    """Drop all compiled programs if there are so many that the next might end the process."""
+    full = _most_mappings() < math.inf and MAPPINGS.read_bytes().count(b"\n") > _most_mappings()
+    if full:
         jax.clear_caches()
+    return full
 
 
 class Program:

@@ -188,7 +188,7 @@ def select(
     devices = options["devices"] = hardware.choose(options.get("devices"))
     small = data.small and not hardware.span_hosts(devices)
     workers = min(plan.machine_for(devices[0]).workers, MAX_WORKERS) if small else 1
-    screening = options.get("restarts") is None and len(listed) > 1
+    screening = named_init and options.get("restarts") is None and len(listed) > 1
     screened = [i for i, model in shared.items() if screening and isinstance(model, Mixture)]
     entries: dict[int, _Entry] = {}
 
