@@ -31,6 +31,7 @@ def broken(model, x, **options):
     return caught.value.report.broken
 
 
+@pytest.mark.thorough
 def test_an_m_step_that_forgets_the_prior_is_blamed_by_leaf():
     model = with_m_step(lambda totals, p: m_step(totals, p) | {"rate": totals[1] / totals[2]})
     found = broken(model, ROWS, skip=only(MAXIMISES, *FITTING))

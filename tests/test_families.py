@@ -151,6 +151,7 @@ def test_mixed_gaps_get_means_and_likeliest_labels(mixed):
     assert list(filled.colour) == list(frame.colour.fillna(pd.Series(likeliest)))
 
 
+@pytest.mark.thorough
 def test_mixed_draws_follow_their_components(mixed):
     frame, fit = mixed
     rows, z = fit.sample(20_000, return_labels=True)
@@ -262,6 +263,7 @@ def test_outliers_do_not_drag_student_components(student):
     np.testing.assert_allclose(*means, atol=0.1)
 
 
+@pytest.mark.thorough
 def test_student_draws_have_its_tails(student):
     x, z = student.sample(20_000, return_labels=True)
     redrawn = student.impute(np.where([True, False], x, np.nan), seed=0)

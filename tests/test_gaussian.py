@@ -72,6 +72,7 @@ def test_iris_matches_mclust_and_scores_as_the_textbook_does(form):
 
 
 @pytest.mark.xdist_group("iris-full")
+@pytest.mark.thorough
 def test_no_sliver_wins_among_5000_restarts_on_iris():
     fit = jaxem.fit(GaussianMixture(3), IRIS, restarts=5000)
     assert fit.log_likelihood == pytest.approx(-180.185, abs=1e-3)

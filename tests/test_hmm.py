@@ -125,6 +125,7 @@ def test_forbidden_transitions():
     np.testing.assert_allclose(fit.posterior(x), posterior, atol=1e-9)
 
 
+@pytest.mark.thorough
 def test_million_steps():
     x, z = regimes(1_000_000)
     fit = jaxem.fit(HMM(Gaussian("diag"), 2), x.astype(np.float32), restarts=1)

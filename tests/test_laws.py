@@ -14,16 +14,20 @@ from jaxem.testing import LAWS, check_model
 from tests.cases import all_cases
 
 CASES = all_cases()
+SLOW_TO_COMPILE = {"student-gaps", "tied-prior", "spherical-prior", "diag-gaps"}
 pytestmark = [
     pytest.mark.usefixtures("x64"),
     pytest.mark.filterwarnings("ignore::jaxem.FitWarning"),
 ]
 
 
+def marks(name):
+    return [pytest.mark.xdist_group(name)] + [pytest.mark.thorough] * (name in SLOW_TO_COMPILE)
+
+
 def cases(test, wanted=lambda case: True):
     names = [name for name, case in CASES.items() if wanted(case) and test not in case.exempt]
-    groups = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
-    return pytest.mark.parametrize("name", groups)
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=marks(n)) for n in names])
 
 
 def restarts(name, count, algorithm=None):

@@ -80,6 +80,7 @@ def test_every_start_reaches_the_maximum_at_any_scale(scale, shift):
     assert np.median(fits.n_passes) < 20
 
 
+@pytest.mark.thorough
 def test_results_belong_to_the_parameters():
     fit = fit_normals()
     np.testing.assert_allclose(fit.log_prob(X), logsumexp(table(fit.params), axis=1), rtol=1e-12)

@@ -50,6 +50,7 @@ def test_a_tight_tol_is_met_by_full_passes():
     assert fit.objective == pytest.approx(fitted(None).objective, abs=2e-3)
 
 
+@pytest.mark.thorough
 def test_a_far_row_that_no_batch_draws_is_not_missed():
     x, draws = X.copy(), batches.Draws(Dataset(np.arange(N)), 1024, np.zeros(2, np.uint32))
     seen = np.concatenate([draws[t].x for t in range(80)])
@@ -118,6 +119,7 @@ def test_weights_gaps_labels_a_prior_and_fixed_values():
     assert (fit.params.components.means[0] == 0).all()
 
 
+@pytest.mark.thorough
 def test_adam():
     fit = fitted(jaxem.OnlineEM(1024, optimizer="adam"))
     assert_near(fit, fitted(None))
@@ -127,6 +129,7 @@ def test_adam():
     np.testing.assert_allclose(fit.restarts.params.components.means, OPTIONS["init"]["means"])
 
 
+@pytest.mark.thorough
 def test_tight_groups_far_apart():
     x = X + 1e7 * CENTRES[Z]
     fit = jaxem.fit(MODEL, x, algorithm=ONLINE, init={"means": (1e7 + np.array([1, 3])) * CENTRES})
@@ -142,6 +145,7 @@ def test_kmeans():
     assert fit.inertia == pytest.approx(((X - fit.params.centers[fit.predict(X)]) ** 2).sum())
 
 
+@pytest.mark.thorough
 def test_lda():
     topics = rng.dirichlet(np.full(30, 0.2), 3)
     counts = rng.multinomial(12, rng.dirichlet([0.2] * 3, 9000) @ topics)

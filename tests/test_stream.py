@@ -130,6 +130,7 @@ def test_kmeans():
     assert fit.inertia == pytest.approx(-2 * fit.log_prob(X).sum(), rel=0.03)
 
 
+@pytest.mark.thorough
 def test_lda_finds_the_topics_and_alpha(tmp_path):
     topics = rng.dirichlet(np.full(30, 0.2), 3)
     counts = rng.multinomial(60, rng.dirichlet([0.2] * 3, 4000) @ topics)

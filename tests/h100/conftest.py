@@ -4,3 +4,5 @@ import jax
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_disable_most_optimizations", False)
+jax.config.update("jax_enable_compilation_cache", False)
