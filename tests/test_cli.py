@@ -17,8 +17,9 @@ import pytest
 from scipy import sparse
 
 import jaxem
-from jaxem.cli import cache, main, shelf
+from jaxem.cli import cache, main, models, shelf
 from jaxem.core import compiling
+from jaxem.families.gaussian.forms import FORMS
 
 ROOT = Path(__file__).parents[1]
 PENGUINS = ROOT / "examples" / "penguins.csv"
@@ -208,6 +209,16 @@ def test_kept_programs_differ_by_settings_shapes_and_static_arguments(tmp_path, 
     assert len(list(tmp_path.iterdir())) == 4
 
 
+def test_the_shelf_ends_with_the_command(run, monkeypatch):
+    monkeypatch.setattr(compiling.Program, "shelf", print)
+    run("fit absent.csv -k 2", status=1)
+    assert compiling.Program.shelf is None
+
+
+def test_the_command_knows_every_covariance_form():
+    assert tuple(FORMS) == models.FORMS
+
+
 def test_cache_gives_way(monkeypatch, tmp_path):
     import jax
 
@@ -221,6 +232,10 @@ def test_cache_gives_way(monkeypatch, tmp_path):
     cache.configure(True)
     assert settings == {}
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "jaxem").mkdir()
+    (tmp_path / "jaxem").chmod(0o777)
+    cache.configure(True)
+    assert (settings, compiling.Program.shelf) == ({}, None)
     cache.configure(False)
     assert settings == {"jax_enable_compilation_cache": False}
     settings.jax_compilation_cache_dir = "the user's own"

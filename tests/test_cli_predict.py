@@ -84,9 +84,11 @@ def test_output_is_in_the_inputs_dialect(cli):
 
 def test_text_stays_text_in_a_spreadsheet(cli):
     cells = ["=1+1", "@a", "-a", "+cmd|x", "\t=b", "-1.5", "-", "plain"]
-    FRAME[:8].assign(**{"=x": cells}).to_csv("a.csv", index=False)
+    FRAME[:8].join(pd.DataFrame({"=x": cells, "self": "me"}, FRAME.index[:8])).to_csv(
+        "a.csv", index=False
+    )
     table = read(cli("predict fit.npz a.csv --labels-only"))
-    assert list(table.columns[4:]) == ["'=x", "label"]
+    assert list(table.columns[4:]) == ["'=x", "self", "label"]
     assert table["'=x"].tolist() == [f"'{cell}" for cell in cells[:5]] + cells[5:]
 
 

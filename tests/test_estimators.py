@@ -173,6 +173,8 @@ def test_centres_keep_float32_and_given_ones_are_one_start():
     with pytest.warns(RuntimeWarning, match="one start, not n_init=5"):
         clusters = KMeans(2, init=X[:2], n_init=5).fit(X.astype("float32"))
     assert (clusters.cluster_centers_.dtype, len(clusters.fit_.restarts)) == ("float32", 1)
+    far = (X + 1e7).astype("float32")
+    assert clusters.set_params(init=far[:2], n_init=1).fit(far).inertia_ == -clusters.score(far)
 
 
 @pytest.mark.parametrize(

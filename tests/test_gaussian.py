@@ -147,3 +147,13 @@ def test_a_collapsed_restart_of_a_large_fit_ends_exactly():
     assert usual.log_likelihood == pytest.approx(safest.log_likelihood, abs=2e-3)
     exact = textbook.log_prob(usual.params, x, "diag").sum()
     assert usual.log_likelihood == pytest.approx(exact, abs=1e-6)
+
+
+@pytest.mark.thorough
+def test_steps_from_the_maximum_stay_there_when_large_groups_are_far_apart():
+    groups = np.random.default_rng(0).normal(size=(2, 60_000, 2)) + np.array([[[0]], [[3e6]]])
+    covariances = [np.cov(group.T, bias=True) for group in groups]
+    start = {"weights": [0.5, 0.5], "means": groups.mean(axis=1), "covariances": covariances}
+    options = {"init": start, "algorithm": jaxem.EM(), "tol": 0, "max_iter": 3}
+    fit = jaxem.fit(GaussianMixture(2), np.vstack(groups), **options)
+    np.testing.assert_allclose(fit.params.components.covariances, covariances, atol=1e-7)

@@ -7,7 +7,7 @@ from sklearn import datasets
 
 import jaxem
 from jaxem import FitWarning, GaussianMixture, KMeans, Search
-from jaxem.core.data import annotate
+from jaxem.core.data import Dataset, annotate
 from jaxem.core.samples import table_sample
 from jaxem.core.tables import read_table
 from jaxem.models.kmeans import moves
@@ -122,3 +122,11 @@ def test_no_spike_wins_on_the_galaxies(record):
     for seed in range(5):
         fit = jaxem.fit(GaussianMixture(4), reference.table(record), seed=seed)
         assert fit.log_likelihood == pytest.approx(-197.71, abs=0.01)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_a_sample_keeps_a_few_rows_beside_a_far_group(offset):
+    x = np.random.default_rng(0).normal(size=(300_000, 2))
+    x[:90_000, 0] += offset
+    x[:10, 1] += 60
+    assert (table_sample(Dataset(x), 8192).x[:, 1] > 30).sum() == 10

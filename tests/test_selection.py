@@ -155,8 +155,9 @@ def test_bic_of_every_record_at_its_likelihood(record):
             assert bic == pytest.approx(record["bic"], abs=1e-6), record["id"]
 
 
-def test_on_a_large_table_smaller_models_get_a_full_search_however_far_behind():
+def test_on_a_large_table_models_up_to_the_next_largest_get_a_full_search():
     rows = [SimpleNamespace(n_params=n, hits=h) for n, h in [(9, 16), (19, 1), (29, 1), (39, 1)]]
-    choice = SimpleNamespace(rows=rows, delta=np.array([900, 500, 0, 90]), index=2)
-    assert selection._unsure(choice, [0, 1, 2, 3], small=False) == [1, 2]
-    assert selection._unsure(choice, [0, 1, 2, 3], small=True) == [2]
+    rows.append(SimpleNamespace(n_params=49, hits=1))
+    choice = SimpleNamespace(rows=rows, delta=np.array([900, 500, 0, 90, 180]), index=2)
+    assert selection._unsure(choice, range(5), small=False) == [1, 2, 3]
+    assert selection._unsure(choice, range(5), small=True) == [2]

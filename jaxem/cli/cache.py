@@ -15,13 +15,21 @@ def folder() -> Path:
 
 
 def _own_folder() -> Path | None:
-    """`folder()`, unless there is no home or it is read-only, which only makes a fit slower."""
+    """`folder()`, unless it cannot be used, which only makes a fit slower."""
     try:
-        # What is found there is run, so nobody else may write to it.
         (place := folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return None
-    return place if os.access(place, os.W_OK) else None
+    # What is found there is run, so nobody else may write to it.
+    status = place.stat()
+    shared = os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022)
+    return place if os.access(place, os.W_OK) and not shared else None
+
+
+def release() -> None:
+    """Leave a process that goes on after the command to compile as usual."""
+    if compiling := sys.modules.get("jaxem.core.compiling"):
+        compiling.Program.shelf = None
 
 
 def configure(enabled: bool) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jaxem
-from jaxem.cli import choose, optima, predict
+from jaxem.cli import cache, fit, optima, predict
 
 # A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args)`.
-SUBCOMMANDS = {"fit": choose, "predict": predict, "optima": optima}
+SUBCOMMANDS = {"fit": fit, "predict": predict, "optima": optima}
 
 BAD_INPUT, BAD_USAGE = 1, 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -75,4 +75,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"out of memory. {error}")
     except ValueError as error:
         return _fail(error)
+    finally:
+        cache.release()
     return 0

@@ -1,105 +1,78 @@
-"""What the subcommands that fit share: their options, reading, fitting and showing."""
+"""Fit a model to a file, or choose among several, and print a summary."""
 
 import argparse
-import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jaxem
-from jaxem.cli import cache, models, options
-from jaxem.cli.options import ReadOptions, at_least
+from jaxem.cli import fitting, models, outputs
 
-if TYPE_CHECKING:
-    from jaxem.cli.counts import Counts
-    from jaxem.cli.table import Table
-
-FIT_OPTIONS = ("restarts", "seed", "max_iter", "tol")
-
-
-def add_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
-    """Declare the options, for one model or for `several` to choose among."""
-    parser.usage = "%(prog)s FILE -k K [options]"
-    parser.add_argument(
-        "file",
-        metavar="FILE",
-        help="CSV, TSV or other delimited text, Parquet, .npy, or - for text on standard input; "
-        "for topic models, also SciPy .npz or Matrix Market .mtx",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON, with every parameter")
-    models.add_arguments(parser, several)
-    add = parser.add_argument_group("search").add_argument
-    add("--restarts", type=at_least(1), metavar="N", help="run exactly this many starts to the end")
-    add("--seed", type=at_least(0), metavar="N", help="the seed of the starts (default: 0)")
-    add("--max-iter", type=at_least(0), metavar="N", help="the most steps for a restart")
-    add("--tol", type=float, metavar="NATS", help="stop when at most this much is left to gain")
-    add("--no-cache", action="store_true", help="neither read nor keep compiled programs")
-    options.add_arguments(parser)
+EXAMPLES = """\
+examples:
+  jaxem fit penguins.csv -k 3
+  jaxem fit penguins.csv -k 2..8 --covariance all --save fit.npz --plot bic.png
+  jaxem fit survey.tsv -k 4 --columns age:income --weights n --covariance diag --json
+  jaxem fit vectors.npy -k 100 --model kmeans
+  jaxem fit counts.npz -k 20 --model lda --vocabulary words.txt
+"""
 
 
-def call(
-    function: Callable, model: Any, source: "Table | Counts", args: argparse.Namespace, **more: Any
-) -> Any:
-    """`jaxem.fit` or `jaxem.select` on what was read, with the options of the command line."""
-    from jaxem.cli import files
-    from jaxem.cli.table import Table
-    from jaxem.core.data import Dataset
-
-    x = Dataset(source.x, tuple(source.columns)) if isinstance(source, Table) else source.x
-    with warnings.catch_warnings(), files.naming_data(args.file):
-        # The summary and the JSON both hold the notes.
-        warnings.simplefilter("ignore", jaxem.FitWarning)
-        return function(model, x, weights=source.weights, **models.given(args, FIT_OPTIONS), **more)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxem fit`."""
+    parser.epilog = EXAMPLES
+    add = parser.add_argument
+    add("--save", metavar="FILE", help="keep the fit, for `jaxem predict` or jaxem.load")
+    add("--plot", metavar="FILE", help="draw the fit, or the choice, as .png, .svg or .pdf")
+    fitting.add_arguments(parser, several=True)
 
 
-def _with_words(fit: "jaxem.Fit", words: Sequence[str] | None) -> "jaxem.Fit":
-    """The fit with names for its columns, which a sparse matrix cannot carry."""
-    facts = fit.restarts.facts._replace(columns=tuple(words) if words else None)
-    return dataclasses.replace(fit, restarts=dataclasses.replace(fit.restarts, facts=facts))
+def _draw(best: "jaxem.Fit", selection: Any, topics: bool, ax: Any) -> None:
+    if selection is not None:
+        selection.plot(ax)
+    else:
+        (jaxem.plot.traces if topics else jaxem.plot.components)(best, ax=ax)
 
 
-def read(args: argparse.Namespace, choice: models.Choice) -> "Table | Counts":
-    """Read the file, say what was read, and make ready to fit."""
-    from jaxem.cli import counts, files
+def run(args: argparse.Namespace) -> None:
+    """Read, fit, write and print."""
+    choice = models.choose(args)
+    each = [
+        argparse.Namespace(**vars(args) | {"k": k, "covariance": form})
+        for form in args.covariance or [None]
+        for k in args.k
+    ]
+    if len(each) > 1 and "bic" not in choice.scores:
+        raise ValueError(f"--model {args.model} has no BIC by which to choose k; give one number.")
+    if args.criterion and len(each) == 1:
+        raise ValueError("--criterion needs several models to choose among, such as -k 2..8.")
+    outputs.check({"--save": args.save, "--plot": args.plot}, [args.file, args.vocabulary])
+    ax = None if args.plot is None else outputs.new_plot(args.plot)
 
-    source: Table | Counts
-    if choice.topics:
-        source = counts.read_counts(
-            args.file, ReadOptions.of(args), args.vocabulary, bool(args.transpose)
+    selection = None
+    if len(each) == 1:
+        source, best = fitting.read_and_fit(each[0], choice)
+    else:
+        source = fitting.read(args, choice)
+        from jaxem.study.selection import select
+
+        candidates = [models.build(choice, one) for one in each]
+        selection = fitting.call(select, candidates, source, args, criterion=args.criterion)
+        best = selection.best
+    if args.save is not None:
+        best.save(args.save)
+    if ax is not None:
+        _draw(best, selection, choice.topics, ax)
+        outputs.save_plot(ax, args.plot)
+
+    if args.json:
+        from jaxem.cli import report
+
+        chosen = {} if selection is None else {"selection": report.of_selection(selection)}
+        print(
+            report.as_json(
+                {"data": source.record()} | fitting.as_record(best, choice, args) | chosen
+            )
         )
     else:
-        source = files.read_table(args.file, ReadOptions.of(args))
-    if not args.json:
-        print(*source.describe(), "", sep="\n", flush=True)
-    cache.configure(not args.no_cache)
-    return source
-
-
-def read_and_fit(
-    args: argparse.Namespace, choice: models.Choice
-) -> "tuple[Table | Counts, jaxem.Fit]":
-    """`read`, and fit one model."""
-    from jaxem.cli.counts import Counts
-
-    source = read(args, choice)
-    fit = call(jaxem.fit, models.build(choice, args), source, args)
-    return source, _with_words(fit, source.vocabulary) if isinstance(source, Counts) else fit
-
-
-def as_record(fit: "jaxem.Fit", choice: models.Choice, args: argparse.Namespace) -> dict:
-    """What `--json` says of a fit."""
-    from jaxem.cli import report
-
-    record = report.of_fit(fit, choice.scores)
-    if choice.topics:
-        record["top_words"] = fit.top_words(**({"n": args.top} if args.top else {}))
-    return record
-
-
-def show(fit: "jaxem.Fit", args: argparse.Namespace) -> None:
-    """Print the summary, and any words that were asked for."""
-    print(fit)
-    if args.top:
-        print()
-        for j, words in enumerate(fit.top_words(n=args.top)):
-            print(f"Topic {j}:", ", ".join(map(str, words)))
+        if selection is not None:
+            print(selection, end="\n\n")
+        fitting.show(best, args)

@@ -55,7 +55,8 @@ def _write_text(pieces: Iterable[pd.DataFrame], file: Any, sep: str, dialect: Di
     for i, piece in enumerate(pieces):
         names = ["" if name in dialect.nameless else as_text(name) for name in piece.columns]
         texts = [name for name, kind in piece.dtypes.items() if kind.kind not in "iufbmM"]
-        piece = piece.assign(**{name: _as_texts(piece[name]) for name in texts})
+        for name in texts:
+            piece[name] = _as_texts(piece[name])
         options = {"sep": sep, "decimal": dialect.decimal, "lineterminator": "\n"}
         file.write(encoder.encode(piece.to_csv(index=False, header=i == 0 and names, **options)))
 

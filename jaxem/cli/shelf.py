@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import platform
+import re
 import sys
 import threading
 from pathlib import Path
@@ -20,6 +21,8 @@ import jaxem
 from jaxem.core import writing
 from jaxem.core.compiling import Program, make_room
 
+CPU_INFO = Path("/proc/cpuinfo")
+
 
 def _digest(*values: Any) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
@@ -30,7 +33,10 @@ def _setting() -> str:
     sources = [path.read_bytes() for path in sorted(Path(jaxem.__file__).parent.rglob("*.py"))]
     versions = sys.version, *(module.__version__ for module in (equinox, jax, jaxlib, np))
     flags = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_")))
-    processor = platform.node(), np.show_config("dicts")["SIMD Extensions"]  # type: ignore[call-overload]
+    if CPU_INFO.exists():  # Hosts that share a home may differ, and containers change their names.
+        processor = re.findall(r"(?m)^(?:model name|flags|Features).*", CPU_INFO.read_text())[:2]
+    else:
+        processor = [platform.node(), platform.processor()]
     return _digest(hashlib.sha256(b"".join(sources)).digest(), versions, flags, processor)
 
 

@@ -87,6 +87,11 @@ def in_form(model: Model, params: Params, precision: Precision) -> Model:
     return model.around(params, precision.dtype) if precision.anchored else model
 
 
+def rounded(eta: PyTree, precision: Precision) -> PyTree:
+    """Natural parameters in the dtype of the pass."""
+    return jax.tree.map(lambda leaf: leaf.astype(precision.dtype), eta)
+
+
 def no_sums(eta: PyTree, with_stats: bool = True, tilted: bool = False) -> Sums:
     """The sums over no rows, in the widest float, so that error does not grow with their number."""
     stats = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), eta) if with_stats else None
@@ -101,7 +106,7 @@ def sweep(
     model: Model, eta: PyTree, block: Block, sums: Sums, precision: Precision, tilt: Any = None
 ) -> Sums:
     """Add a block's rows to `sums`. The gradient is taken chunk by chunk, so nothing is stored."""
-    eta = jax.tree.map(lambda leaf: leaf.astype(precision.dtype), eta)
+    eta = rounded(eta, precision)
     prepared = model.prepare(eta)
 
     def add_chunk(i: Array, sums: Sums) -> Sums:

@@ -10,8 +10,9 @@ from jaxem.core.units import SAMPLE_ROWS, Units, describe_columns
 
 # The bulk of the data is marked out by this many random rows.
 LANDMARKS = 32
-# Distances only set the odds, so they are float32, in which squares of this are still finite.
-FARTHEST = 1e15
+# Distances only set the odds. They are float32 where the bulk is near enough for none to cancel,
+# and no value is taken to be so far that its square would overflow there.
+NEAR, FARTHEST = 30.0, 1e15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Sample(Dataset):
 
 def _reach(z: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
     """Each row's squared distance to the nearest landmark."""
+    z = z.astype(landmarks.dtype, copy=False)
     distances = (-2 * landmarks) @ z.T
     distances += (landmarks**2).sum(axis=1, keepdims=True)
     return np.maximum(distances.min(axis=0) + np.einsum("nd,nd->n", z, z), 0)
@@ -54,11 +56,13 @@ def importance_sample(data: Dataset, units: Units, size: int) -> Rows:
 
 def _by_priority(data: Dataset, units: Units, size: int) -> Rows:
     def points(rows: Rows) -> np.ndarray:
-        z = np.clip(units.to_working(rows.x), -FARTHEST, FARTHEST).astype(np.float32)
+        z = units.to_working(rows.x)
         z[np.isnan(z)] = 0
-        return z
+        return np.clip(z, -FARTHEST, FARTHEST, out=z)
 
     landmarks, rng = points(data.sample(LANDMARKS)), np.random.default_rng(0)
+    if np.abs(landmarks).max() < NEAR:
+        landmarks = landmarks.astype(np.float32)
     step = max(1, SCAN_CELLS // 8 // max(landmarks.shape))
     # For each row in the running: its position, share of the weight, reach and ticket.
     parts, bars, mean_reach = [], np.zeros(2), 0.0

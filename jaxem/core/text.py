@@ -12,6 +12,11 @@ def note(message: str) -> str:
     return textwrap.fill(f"Note: {message}", WIDTH, subsequent_indent="  ")
 
 
+def column_names(columns: Sequence[str] | None, count: int) -> list[str]:
+    """The data's own names, or else x0, x1 and so on."""
+    return list(columns or (f"x{j}" for j in range(count)))
+
+
 def more_columns(count: int) -> str:
     """A line to follow a table that shows only the first `COLUMNS` of so many, if it is needed."""
     return f"\n... and {counted(count - COLUMNS, 'more column')}" * (count > COLUMNS)

@@ -135,6 +135,7 @@ def fit(
             runner = new_runner(bound, data, algorithm, count, dtype, devices, saved, racing)
             return Field(runner, tol, max_iter, monitor)
         runner = Runner(bound, rows, algorithm, count, dtype, hardware.local(devices), racing=True)
+        runner.ladder = plan.for_sample(runner.ladder)
         rough = max(tol, SAMPLE_TOL * rows.row_weight)
         return Field(runner, rough, max_iter, monitor.show, finish=False)
 

@@ -1,6 +1,7 @@
 """What is kept and shown while restarts run: their traces, and a progress bar."""
 
 import sys
+import threading
 import time
 from typing import Any, NamedTuple
 
@@ -24,21 +25,24 @@ class Traces(NamedTuple):
         return self.values[self.offsets[restart] : self.offsets[restart + 1]]
 
 
-def interactive() -> bool:
-    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+def bar_delay(progress: bool | None) -> float:
+    """The seconds before a bar shows. With None, it does on long runs that someone can see."""
+    if progress not in (None, True, False):
+        raise ValueError(f"progress must be True, False or None, not {progress!r}.")
+    if progress is not None:
+        return 0 if progress else np.inf
+    seen = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    return BAR_DELAY if seen else np.inf
 
 
 class Monitor:
-    """A `Report` for the runner. `progress=None` shows a bar on long fits that someone can see."""
+    """A `Report` for the runner."""
 
     def __init__(self, progress: bool | None) -> None:
         self._entries: list[Steps] = []
         self._bar: Any = None
-        if progress not in (None, True, False):
-            raise ValueError(f"progress must be True, False or None, not {progress!r}.")
-        wanted = interactive() if progress is None else progress
-        delay = BAR_DELAY if progress is None else 0
-        self._show_from = time.monotonic() + delay if wanted else np.inf
+        self._lock = threading.Lock()
+        self._show_from = time.monotonic() + bar_delay(progress)
 
     def __call__(self, steps: Steps, outcomes: Outcome) -> None:
         self._entries.append(steps)
@@ -47,7 +51,8 @@ class Monitor:
     def show(self, _steps: Steps, outcomes: Outcome) -> None:
         """A `Report` for runs whose traces are not kept."""
         if time.monotonic() >= self._show_from:
-            self._show(outcomes)
+            with self._lock:
+                self._show(outcomes)
 
     def _show(self, outcomes: Outcome) -> None:
         if self._bar is None:

@@ -153,16 +153,11 @@ class Rung(NamedTuple):
     precision: Precision
     max_error: float
 
-    @property
-    def rough(self) -> bool:
-        """Whether it only brings a restart near its maximum, for a later rung to finish."""
-        return self.precision.dtype != "float64" or self.max_error == ROUGH_ERROR
-
 
 # Float32 only has to get near a maximum, as float64 finishes.
 MAX_ERROR = {"float32": 1e-3, "float64": 1e-9, FAST_PRODUCTS: 1e-2}
-# Nor need float64 do more before the anchored form, in which a pass can take ten times as long.
-ROUGH_ERROR = 1e-2
+# Nor need a run on a sample, and a pass in the anchored form can take ten times as long.
+SAMPLE_ERROR = 1e-3
 # Under this many seconds a pass, float32 would not earn back its compile.
 MIN_FLOAT32_SECONDS = 5e-4
 # Under this many seconds for a pass of every restart, nor would the expanded form.
@@ -202,10 +197,12 @@ def choose_ladder(
         if machine.fast_products and cost(forms[0]).flops > MIN_FAST_FLOPS * cost(forms[0]).own:
             precisions.insert(0, Precision("float32", forms[0], FAST_PRODUCTS))
     errors = [MAX_ERROR.get(p.products, MAX_ERROR[p.dtype]) for p in precisions[:-1]] + [np.inf]
-    ladder = list(map(Rung, precisions, errors))
-    if len(precisions) > len(forms) > 1:
-        ladder.insert(-1, Rung(precisions[-2], ROUGH_ERROR))
-    return ladder
+    return list(map(Rung, precisions, errors))
+
+
+def for_sample(ladder: list[Rung]) -> list[Rung]:
+    """The ladder for runs that only choose where to start on all rows."""
+    return [rung._replace(max_error=max(rung.max_error, SAMPLE_ERROR)) for rung in ladder]
 
 
 def exact_ladder(ladder: list[Rung]) -> list[Rung]:

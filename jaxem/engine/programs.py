@@ -20,7 +20,6 @@ from jaxem.engine.loop import Limits, State, Status, advance, begin, next_tilt
 
 # The most steps between two visits to the host: a whole number of bursts.
 MAX_SEGMENT = 256
-# Between passes in the expanded form all is float64, so one program serves every precision.
 EXPANDED = Precision("float64", anchored=False)
 _program = functools.partial(program, static_argnames=["precision"])
 
@@ -94,6 +93,7 @@ class Query(NamedTuple):
 
     params: Params
     eta: Any
+    rounded: Any
     amplification: Any
     tilt: Any
 
@@ -101,7 +101,8 @@ class Query(NamedTuple):
 def _query(model: Model, algorithm: Algorithm, state: State, precision: Precision) -> Query:
     params, tilt = state.algorithm.proposal, next_tilt(algorithm, state)
     local = bounds.in_form(model, params, precision)
-    return Query(params, local.natural(params), local.amplification(params), tilt)
+    eta = local.natural(params)
+    return Query(params, eta, bounds.rounded(eta, precision), local.amplification(params), tilt)
 
 
 @_program(threaded=True)
@@ -130,7 +131,7 @@ def sweep(
     def one(query: Query, sums: bounds.Sums) -> bounds.Sums:
         local = bounds.in_form(model, query.params, precision)
         tilt = query.tilt and query.tilt.for_block(number)
-        return bounds.sweep(local, query.eta, block, sums, precision, tilt)
+        return bounds.sweep(local, query.rounded, block, sums, precision, tilt)
 
     return jax.vmap(one)(query, sums)
 

@@ -172,16 +172,16 @@ class Runner:
     ) -> None:
         """Take the restarts in `queue` on, in place, until they stop or have had `max_iter` steps.
 
-        With `finish`, no restart converges on a rough rung, and every score is exact.
+        With `finish`, float32 only brings a restart near its maximum, and every score is float64's.
         """
         coarse = np.zeros(len(outcomes.status), bool)
-        for rung in self.ladder:
+        for rung, following in zip(self.ladder, [*self.ladder[1:], None], strict=True):
             if len(queue) == 0:
                 break
             self._run_rung(rung, outcomes, queue, tol, max_iter, report)
-            coarse[queue] = rung.rough
+            coarse[queue] = rung.precision.dtype != "float64"
             onward = outcomes.status[queue] == Status.IMPRECISE.code
-            if finish and rung.rough and not self.ladder[-1].rough:
+            if finish and following and following.precision.eps < rung.precision.eps:
                 onward |= outcomes.status[queue] == Status.CONVERGED.code
             queue = queue[onward]
         if finish and coarse.any():

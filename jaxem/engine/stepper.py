@@ -104,9 +104,10 @@ class Stepper(NamedTuple):
         model = self.algorithm.prepare(self.model)
         models = {home: jax.device_put(model, home) for home in set(self.feed.homes)}
         model, algorithm = models[self.feed.homes[0]], self.algorithm
-        precision = self.precision if self.precision.anchored else EXPANDED
-        state, limits = jax.device_put((state, self.limits), self.feed.homes[0])
+        # A small eta can be left for each sweep to round, and then one program serves any dtype.
         quick = self.model.light
+        precision = EXPANDED if quick and not self.precision.anchored else self.precision
+        state, limits = jax.device_put((state, self.limits), self.feed.homes[0])
         state, query = programs.open_pass(model, algorithm, state, precision, quick=quick)
         entries: list[tuple[Array, Array]] = []
         while (

@@ -103,7 +103,7 @@ def of_fit(fit: "Fit") -> str:
     restarts, facts = fit.restarts, fit.restarts.facts
     prior = f", objective {fit.objective:.3f}" * (abs(fit.objective - fit.log_likelihood) > 0)
     ending = "converged" if fit.converged else f"stopped ({fit.status})"
-    names = list(facts.columns or (f"x{j}" for j in range(facts.width)))
+    names = text.column_names(facts.columns, facts.width)
     lines = [
         f"{fit.model.name} on {facts.extent} x {text.counted(facts.width, 'column')}",
         restarts.bound_model.headline(fit)

@@ -49,7 +49,8 @@ def distinct_rows(x: Any, weights: np.ndarray | None, name: str, k: int) -> int:
 def settled(result: Fit) -> bool:
     """Whether a fit has converged. A program that takes a step a call never shows EM's rate."""
     gain = abs(result.trace[-1] - result.trace[0]) if result.n_iter else np.inf
-    return result.converged or bool(gain < result.restarts.facts.tol)
+    tol = result.restarts.facts.tol
+    return result.converged or (result.status == Status.MAX_ITER and bool(gain < tol))
 
 
 class Estimator(BaseEstimator):

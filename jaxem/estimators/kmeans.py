@@ -128,7 +128,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         total = X.shape[0] if weights is None else weights.sum()
         data, options = self._named(_dense(X)), self._starts(X, k)
         self._take(self._fit(model.replace(k=k), data, weights, total, **options), X)
-        self.inertia_ = self.fit_.inertia
+        self.inertia_ = self.fit_.inertia if X.dtype == np.float64 else self._inertia(X, weights)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

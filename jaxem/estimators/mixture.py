@@ -163,7 +163,8 @@ class GaussianMixture(DensityMixin, Estimator):
         try:
             fitted = self._fit(model.replace(k=k), self._named(X), weights, total, **options)
         except ValueError as error:
-            raise ValueError(GIVEN.sub(lambda m: ARGUMENTS[m[1]], str(error))) from None
+            error.args = (GIVEN.sub(lambda found: ARGUMENTS[found[1]], str(error)),)
+            raise
         return self._take(fitted)
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:

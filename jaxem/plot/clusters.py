@@ -35,7 +35,7 @@ class _View(NamedTuple):
         if not (isinstance(rows.x, np.ndarray) and rows.x.ndim == 2):
             raise ValueError(f"{fit.model.name} is not fitted to a table, so it has no such plot.")
         d = rows.x.shape[1]
-        names = list(fit.columns or (f"x{j}" for j in range(d)))
+        names = text.column_names(fit.columns, d)
         wanted = range(min(d, 2)) if columns is None else np.array(columns, object, ndmin=1)
         known = dict(zip([*names, *range(d), *range(-d, 0)], [*range(d)] * 3, strict=True))
         if len(wanted) not in (1, 2) or any(column not in known for column in wanted):

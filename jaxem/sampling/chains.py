@@ -141,7 +141,7 @@ def run(
         states[b], found = _batch(on_device, states[b], seed, numbers, span)
         log_joint[numbers, segment.start : segment.stop] = np.asarray(found.log_joint)[:, :count]
         acceptance[numbers, segment.start : segment.stop] = np.asarray(found.acceptance)[:, :count]
-        if count and segment.start >= warmup:
+        if segment.start >= warmup:
             sums = [
                 np.asarray(x)[:, :n, : post.k] for x, n in zip(found.counts, sizes, strict=True)
             ]
@@ -158,7 +158,6 @@ def run(
 
     with double_precision():
         on_device, states = jax.device_put(post, device), list(map(begin, batches))
-        advance(0, range(0))  # Alone, so that one thread compiles.
         for segment in _segments(post, warmup, sweeps):
             in_parallel(functools.partial(work, segment), workers)
             report(log_joint[:chains, : segment.stop])

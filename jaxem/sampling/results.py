@@ -158,7 +158,7 @@ class GibbsFit:
             f"({self.warmup:,} warm-up), R-hat {self.r_hat:.3f}, "
             f"{self.acceptance:.1%} of steps accepted",
             f"chain {self.index}: mean log-joint {means[self.index]:.1f}{others}",
-            self.model.describe(params, list(self.columns or (f"x{j}" for j in range(n_words)))),
+            self.model.describe(params, text.column_names(self.columns, n_words)),
             *map(text.note, self.notes),
         ]
         return "\n".join(lines)

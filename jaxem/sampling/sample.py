@@ -9,7 +9,7 @@ from scipy import sparse
 
 from jaxem.core import checks, text
 from jaxem.engine.devices import choose, local
-from jaxem.engine.monitor import BAR_DELAY, interactive
+from jaxem.engine.monitor import bar_delay
 from jaxem.engine.starts import seed_words
 from jaxem.models.topics.lda import LDA
 from jaxem.sampling import chains as sampler
@@ -63,12 +63,11 @@ def _check_size(counts: sparse.csr_array, k: int, chains: int, sweeps: int) -> N
 
 @contextlib.contextmanager
 def _bar(progress: bool | None, sweeps: int) -> Iterator[Callable[[np.ndarray], None]]:
-    if not (interactive() if progress is None else progress):
+    if (delay := bar_delay(progress)) == np.inf:
         yield lambda _: None
         return
     from tqdm.auto import tqdm
 
-    delay = BAR_DELAY if progress is None else 0
     with tqdm(desc="jaxem", total=sweeps, unit="sweep", leave=False, delay=delay) as bar:
 
         def report(log_joint: np.ndarray) -> None:

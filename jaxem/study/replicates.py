@@ -151,7 +151,7 @@ class Replicator:
     @property
     def rough(self) -> bool:
         """Whether runs may end in float32."""
-        return self.runner.ladder[0].rough
+        return self.runner.ladder[0].precision.dtype != "float64"
 
     def run_on_original(self, params: Params, tol: float, max_iter: int) -> Outcome:
         """Each of a batch of starts on the data as they are, by the replicates' own program."""

@@ -130,7 +130,8 @@ def _unsure(choice: Selection, screened: list[int], small: bool) -> list[int]:
     sizes = np.array([row.n_params for row in choice.rows])
     close = choice.delta < np.maximum(MARGIN, sizes)
     if not small:  # With many rows, one misplaced component puts the right model far behind.
-        close |= sizes < sizes[choice.index]
+        larger = sizes[sizes > sizes[choice.index]]
+        close |= sizes <= (larger.min() if len(larger) else np.inf)
     return [i for i in screened if close[i] and 2 * choice.rows[i].hits < NARROW]
 
 

@@ -18,6 +18,7 @@ from jaxem.families.gaussian.family import POOLED_ROWS
 from jaxem.families.gaussian.forms import FORMS
 from jaxem.families.gaussian.gaps import with_ones, zero_filled
 from jaxem.families.regression import design as designs
+from jaxem.families.regression import pairs
 from jaxem.families.regression.density import (
     DENSE,
     NOISE,
@@ -98,17 +99,17 @@ class Regression(RegressionDensity):
         return RegressionParams(design.centred(b, -1)[:, 1 - self.intercept :], variances)
 
     def read(self, data: Any) -> Dataset:
-        table = data if isinstance(data, Dataset) else designs.read_pair(data, self.response)
+        table = data if isinstance(data, Dataset) else pairs.read_pair(data, self.response)
         if self.width not in (None, table.x.shape[1]):
             had, has = text.counted(self.width - 1, "column"), table.x.shape[1] - 1  # type: ignore[operator]
             raise ValueError(f"The model was fitted to an x of {had}, but this x has {has}.")
         return table
 
     def check(self, data: Dataset) -> None:
-        designs.check_pair(data)
+        pairs.check_pair(data)
 
     def bind(self, data: Dataset, k: int) -> tuple[Self, Dataset]:
-        data, width = data.keep(designs.check_pair(data)), data.x.shape[1]
+        data, width = data.keep(pairs.check_pair(data)), data.x.shape[1]
         if not any((~np.isnan(rows.x[:, -1])).any() for _, rows in data.scan()):
             raise ValueError("y has no value at all.")
         if width < 2:
