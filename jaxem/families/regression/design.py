@@ -1,4 +1,4 @@
-"""A regression's data: (x, y) as one table, its units, and the columns that add nothing."""
+"""A regression's columns: their units, those that add nothing, and a prior in their terms."""
 
 from typing import Any, NamedTuple, Self
 
