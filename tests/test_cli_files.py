@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from jaxem.cli import counts, files, options
+from jaxem.cli import counts, formats, options
 
 PENGUINS = Path(__file__).parents[1] / "examples" / "penguins.csv"
 FRAME = pd.read_csv(PENGUINS)
@@ -39,7 +39,7 @@ def parse(flags=""):
 def read(tmp_path):
     def read(content, flags="", name="data.csv"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return files.read_table(str(tmp_path / name), parse(flags))
+        return formats.read_table(str(tmp_path / name), parse(flags))
 
     return read
 
@@ -323,7 +323,7 @@ def test_any_text_gives_numbers_or_a_message_of_ours(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_text("".join(pieces))
     try:
-        outcome = files.read_table(str(path), options.ReadOptions())
+        outcome = formats.read_table(str(path), options.ReadOptions())
     except ValueError as error:
         outcome = str(error)
     if isinstance(outcome, str):

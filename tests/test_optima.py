@@ -203,7 +203,7 @@ def test_without_matplotlib_the_message_says_how_to_get_it(command, monkeypatch)
     for name in "figure", "pyplot", "collections", "animation":
         monkeypatch.setitem(sys.modules, f"matplotlib.{name}", None)
     for draw in jaxem.plot.traces, jaxem.plot.optima, jaxem.plot.components, jaxem.plot.bounds:
-        with pytest.raises(ImportError, match=r'pip install "jaxem\[plot\]"'):
+        with pytest.raises(ImportError, match=r"pip install 'jaxem\[plot\]'"):
             draw(mirrored())
     status, out = command("--plot", "optima.png")
     assert (status, out.count("\n")) == (1, 1)

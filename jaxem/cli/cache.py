@@ -1,8 +1,16 @@
 """Keep compiled programs between runs, since compiling is most of what a small fit costs."""
 
+import argparse
 import os
 import sys
 from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the option."""
+    parser.add_argument(
+        "--no-cache", action="store_true", help="neither read nor keep compiled programs"
+    )
 
 
 def folder() -> Path:

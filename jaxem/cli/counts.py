@@ -11,7 +11,7 @@ import numpy as np
 import scipy.io
 from scipy import sparse
 
-from jaxem.cli import delimited, files
+from jaxem.cli import delimited, files, formats
 from jaxem.cli.options import ReadOptions
 from jaxem.cli.table import Table
 from jaxem.core import text
@@ -93,7 +93,7 @@ def read_counts(
 ) -> Counts:
     """A sparse matrix, or a table whose column names are the words."""
     words: Sequence[str] | None = None
-    table = None if files.format_of(name) in files.SPARSE else files.read_table(name, options)
+    table = None if files.format_of(name) in files.SPARSE else formats.read_table(name, options)
     with files.naming(name):
         if table is None:
             options.refuse_all_but(["encoding"] if vocabulary else [], "a sparse matrix")

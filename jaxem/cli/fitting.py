@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser, several: bool = False) -> Non
     add("--seed", type=at_least(0), metavar="N", help="the seed of the starts (default: 0)")
     add("--max-iter", type=at_least(0), metavar="N", help="the most steps for a restart")
     add("--tol", type=float, metavar="NATS", help="stop when at most this much is left to gain")
-    add("--no-cache", action="store_true", help="neither read nor keep compiled programs")
+    cache.add_arguments(parser)
     options.add_arguments(parser)
 
 
@@ -60,7 +60,7 @@ def _with_words(fit: "jaxem.Fit", words: Sequence[str] | None) -> "jaxem.Fit":
 
 def read(args: argparse.Namespace, choice: models.Choice) -> "Table | Counts":
     """Read the file, say what was read, and make ready to fit."""
-    from jaxem.cli import counts, files
+    from jaxem.cli import counts, formats
 
     source: Table | Counts
     if choice.topics:
@@ -68,7 +68,7 @@ def read(args: argparse.Namespace, choice: models.Choice) -> "Table | Counts":
             args.file, ReadOptions.of(args), args.vocabulary, bool(args.transpose)
         )
     else:
-        source = files.read_table(args.file, ReadOptions.of(args))
+        source = formats.read_table(args.file, ReadOptions.of(args))
     if not args.json:
         print(*source.describe(), "", sep="\n", flush=True)
     cache.configure(not args.no_cache)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from jaxem.cli import counts, files
+from jaxem.cli import counts, files, formats
 from jaxem.cli.cells import Dialect, distinct_names
 from jaxem.cli.options import ReadOptions
 from jaxem.core import text
@@ -49,7 +49,7 @@ def read(fit: Fit, name: str, options: ReadOptions, transpose: bool) -> Rows:
     if transpose:
         raise ValueError("--transpose applies only to word counts in a sparse matrix.")
     wanted = dataclasses.replace(options, fitted=fit.columns or (), every_row=True)
-    table = files.read_table(name, wanted)
+    table = formats.read_table(name, wanted)
     with files.naming(name):
         if len(table.columns) != width:
             raise ValueError(

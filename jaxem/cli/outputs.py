@@ -44,8 +44,8 @@ def new_plot(name: str, panels: int = 1) -> Any:
 
     try:
         figure = canvas.library("figure").Figure(layout="constrained")
-    except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install 'jaxem[plot]'") from None
+    except ImportError as error:
+        raise ValueError(error) from None
     figure.set_size_inches(PLOT_INCHES[0] * panels**0.5, PLOT_INCHES[1])
     axes = figure.subplots(1, panels)
     for ax in figure.axes:

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help=".csv, .tsv or .parquet (default: standard output)")
     add("--labels-only", action="store_true", help="add the label, and no other column")
     add("--transpose", action="store_true", help="a sparse matrix is words by documents")
-    add("--no-cache", action="store_true", help="neither read nor keep compiled programs")
+    cache.add_arguments(parser)
     options.add_arguments(parser, fitting=False)
 
 

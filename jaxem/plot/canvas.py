@@ -17,9 +17,7 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(f"matplotlib.{name}")
     except ImportError as error:
-        raise ImportError(
-            'jaxem.plot needs matplotlib; install it with: pip install "jaxem[plot]"'
-        ) from error
+        raise ImportError("Plots need matplotlib: pip install 'jaxem[plot]'") from error
 
 
 def axes(ax: Any) -> Any:
