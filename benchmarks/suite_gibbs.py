@@ -137,7 +137,7 @@ def _row(case: Case, name: str, timing: Timing, target: float, pace: float) -> d
         math.exp(np.interp(math.log(target), logs[:, 2], logs[:, j])) if reached else math.nan
         for j in (0, 1)
     )
-    first, second = timing.values[False]
+    first, second, *_ = timing.values[False]
     return row | {
         "sweeps": sweeps,
         "seconds": seconds,

@@ -44,8 +44,6 @@ FITS = [
     (300, 2, 3, "full", 1000),
     (300, 2, 3, "full", 10_000),
 ]
-# scikit-learn takes this many steps of one start, and its time is scaled up.
-PEER_STEPS = 2
 
 
 def _mixture(library: str, x: np.ndarray, k: int, form: str, restarts: int, steps: int) -> Any:
@@ -133,10 +131,10 @@ def _many(small: bool) -> Iterator[dict[str, Any]]:
 
 
 def _fit(case: str, shape: tuple) -> dict[str, Any]:
-    calls = {"jaxem": [STEPS], "peer": [1, PEER_STEPS]}
-    ours, peer = race({w: (with_fit, (w, *shape), calls[w]) for w in calls}, rounds=1).values()
-    few, many = (peer.seconds.get(steps, math.nan) for steps in calls["peer"])
-    scaled = shape[-1] * (few + (many - few) * (STEPS - 1) / (PEER_STEPS - 1))
+    sides = {who: (with_fit, (who, *shape), [STEPS]) for who in ("jaxem", "peer")}
+    ours, peer = race(sides, rounds=1).values()
+    # scikit-learn runs its starts one after another, so one is timed.
+    scaled = shape[-1] * peer.seconds.get(STEPS, math.nan)
     more = {"first call s": ours.first_seconds, "peak MB": ours.peak_bytes / 1e6}
     return _row(case, ours.seconds.get(STEPS, math.nan), scaled, **more)
 

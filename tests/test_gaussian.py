@@ -11,6 +11,7 @@ from sklearn import datasets, mixture
 
 import jaxem
 from jaxem import GaussianMixture
+from jaxem.families.gaussian import density
 from tests import reference, textbook
 from tests.textbook import FORMS
 
@@ -157,3 +158,24 @@ def test_steps_from_the_maximum_stay_there_when_large_groups_are_far_apart():
     options = {"init": start, "algorithm": jaxem.EM(), "tol": 0, "max_iter": 3}
     fit = jaxem.fit(GaussianMixture(2), np.vstack(groups), **options)
     np.testing.assert_allclose(fit.params.components.covariances, covariances, atol=1e-7)
+
+
+@pytest.mark.parametrize(("form", "gaps"), [("diag", 0), ("full", 0), ("full", 0.1)])
+def test_many_components_are_scored_in_groups_to_the_same_numbers(form, gaps, x64):
+    k, d, n = 131, 5, 512
+    assert k * d * n > density.MAX_RESIDUALS
+    rng, family = np.random.default_rng(0), jaxem.families.Gaussian(form)
+    x = np.where(rng.random((n, d)) < gaps, np.nan, rng.normal(size=(n, d)))
+    x = jax.tree.map(np.transpose, family.with_gaps(x) if gaps else x)
+    variances, shares = 1 + rng.random((k, d)), rng.random((k, n))
+    spread = variances if form == "diag" else variances[..., None] * np.eye(d) + 0.3
+    params = density.GaussianParams(rng.normal(size=(k, d)), spread)
+
+    @jax.jit
+    def with_gradient(family):
+        values, pull = jax.vjp(lambda p: family.log_density(family.natural(p), x), params)
+        return values, *pull(shares)[0]
+
+    anchored, expanded = map(with_gradient, (family.around(params, "float64"), family))
+    for ours, expected in zip(anchored, expanded, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-9, atol=1e-9)

@@ -19,6 +19,11 @@ from jaxem.families.gaussian.gaps import Gappy, zero_filled
 from jaxem.families.gaussian.layouts import Spread
 
 LOG_2PI = float(np.log(2 * np.pi))
+# More residuals than the first leave a core's cache. A CPU then takes about the second at a time,
+# and makes them again for the gradient.
+MAX_RESIDUALS, GROUP_RESIDUALS = 1 << 18, 1 << 14
+# With fewer components, making them again costs more than it saves.
+MIN_GROUPED = 8
 
 
 class GaussianDensity(Family):
@@ -65,6 +70,21 @@ class GaussianDensity(Family):
         return (x if self.anchor is None else x - self.anchor[..., None]).astype(dtype)
 
     def log_density(self, eta: Float[Array, "k f"], x: Array | Gappy) -> Float[Array, "k n"]:
+        cells = (x.values if isinstance(x, Gappy) else x).size
+        if self.anchor is None or len(eta) < MIN_GROUPED or len(eta) * cells <= MAX_RESIDUALS:
+            return self._all_at_once(eta, x)
+
+        @jax.checkpoint
+        def one(own: tuple[Array, Array]) -> Array:
+            return self.replace(anchor=own[1][None])._all_at_once(own[0][None], x)[0]
+
+        size = max(1, GROUP_RESIDUALS // cells)
+        return jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.map(one, (eta, self.anchor), batch_size=size),
+            default=lambda: self._all_at_once(eta, x),
+        )
+
+    def _all_at_once(self, eta: Array, x: Array | Gappy) -> Array:
         layout, anchored = self.form.layout, self.anchor is not None
 
         def complete(seen: Array) -> Array:
