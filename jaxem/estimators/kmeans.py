@@ -171,11 +171,14 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Es
         X = X.toarray() if sparse.issparse(X) else X
         # The distances come from a product, in which an offset would cancel.
         middle = np.median(centers, axis=0)
-        distances = euclidean_distances(np.nan_to_num(X - middle), centers - middle)
-        if (gappy := np.isnan(X).any(axis=1)).any():
+        shifted = X - middle
+        gappy = np.unique(np.flatnonzero(np.isnan(X)) // X.shape[1])
+        shifted[gappy] = 0
+        distances = euclidean_distances(shifted, centers - middle)
+        if len(gappy):
             squares = [np.nansum((X[gappy] - center) ** 2, axis=1) for center in centers]
             distances[gappy] = np.sqrt(squares).T
-        return distances.astype(X.dtype)
+        return distances.astype(X.dtype, copy=False)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         """`fit`, then `labels_`."""

@@ -21,6 +21,8 @@ VECTOR = 16
 MAX_DIRECT = 8
 # From this many columns, turning a chunk into rows for the sums costs more than the sums do.
 MIN_ROW_MAJOR = 32
+# Up to this many clusters, a product sums narrower rows sooner than a CPU's scatter does.
+MAX_BY_PRODUCT = 12
 
 
 def _stored(compute: Callable[[], Array], source: Array) -> Array:
@@ -121,11 +123,14 @@ def _by_scatter(k: int, z: Array, tables: list[Array]) -> list[Array]:
 def _by_product(k: int, z: Array, tables: list[Array]) -> list[Array]:
     """Unlike a scatter, this gives the same bits every time on a GPU."""
     member = jax.nn.one_hot(z, k, axis=0, dtype=tables[0].dtype)
-    return [member @ table for table in tables]
+    sums = jnp.einsum("kn,fn->kf", member, jnp.concatenate([table.T for table in tables]))
+    return jnp.split(sums, np.cumsum([table.shape[1] for table in tables]), axis=1)[:-1]
 
 
 def tally(k: int, z: Int[Array, " n"], tables: list[Float[Array, "n _"]]) -> list[Array]:
     """For each table, widest first, the sum of its rows in each of the k clusters `z`."""
+    if k <= MAX_BY_PRODUCT and tables[0].shape[1] < MIN_ROW_MAJOR:
+        return _by_product(k, z, tables)
     return jax.lax.platform_dependent(
         z,
         tables,
