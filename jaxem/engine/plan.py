@@ -156,7 +156,7 @@ class Rung(NamedTuple):
 
 # Float32 only has to get near a maximum, as float64 finishes.
 MAX_ERROR = {"float32": 1e-3, "float64": 1e-9, FAST_PRODUCTS: 1e-2}
-# Nor need a run on a sample, and a pass in the anchored form can take ten times as long.
+# Nor need a run on a sample, and a pass in the anchored form takes several times as long.
 SAMPLE_ERROR = 1e-3
 # Under this many seconds a pass, float32 would not earn back its compile.
 MIN_FLOAT32_SECONDS = 5e-4
