@@ -122,8 +122,7 @@ def test_restarts_fold_into_one_product_each_way(name, case, launches):
     for launch in passes(one for one in launches if one.precision and not one.precision.anchored):
         width = case.restarts * case.model.k
         widths = launch.module.widths(least=width * launch.blocks[0].rows.weights.shape[1])
-        # k-means takes its sizes and squares by a third product, which is two columns wide.
-        assert len([shape for shape in widths if 2 not in shape]) == 2, (str(launch), widths)
+        assert len(widths) == 2, (str(launch), widths)
         assert all(width in shape for shape in widths), (str(launch), widths)
 
 
