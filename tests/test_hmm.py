@@ -194,3 +194,16 @@ def test_steps_are_baum_welch(record):
         max_iter=30,
     )
     np.testing.assert_allclose(fit.trace[record["iterations"]], record["hmmlearn_value"], atol=1e-8)
+
+
+def test_the_last_score_of_a_long_sequence_takes_the_scaled_pass(monkeypatch):
+    def refuse(*_):
+        raise AssertionError("The pass in logarithms is several times slower.")
+
+    monkeypatch.setattr("jaxem.models.hmm.forward.log_likelihoods", refuse)
+    x = np.random.default_rng(0).normal(size=(70_001, 1)) + np.arange(70_001)[:, None] // 50 % 2
+    init = {"initial": [0.5, 0.5], "transitions": [[0.9, 0.1], [0.1, 0.9]], "means": [[0], [1]]}
+    model = jaxem.HMM(jaxem.families.Gaussian(), 2)
+    fit = jaxem.fit(model, x, init=init, dtype="float32", tol=0, max_iter=2)
+    monkeypatch.undo()
+    assert fit.log_likelihood == pytest.approx(np.sum(fit.log_prob(x)), abs=1e-6)

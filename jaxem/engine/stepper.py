@@ -36,6 +36,10 @@ class Stepper(NamedTuple):
     precision: Precision
     limits: Limits
 
+    @property
+    def _with_stats(self) -> bool:
+        return bool(self.limits.max_iter > 0) or not self.model.value_is_cheaper
+
     def segment(self, state: State, step_seconds: float, keep: int) -> tuple[State, Log]:
         """Some steps, while more than `keep` restarts are running."""
         machine, small = self.feed.machine, self.feed.data.small
@@ -60,7 +64,7 @@ class Stepper(NamedTuple):
                 self.precision,
                 machine.burst(step_seconds),
                 # Small data have one precision, whose one program then serves for scores too.
-                small or bool(self.limits.max_iter > 0),
+                small or self._with_stats,
                 quick=small,
             )
         )
@@ -77,7 +81,7 @@ class Stepper(NamedTuple):
         """Sums that add up to those over all rows, on the first worker's device."""
         feed, homes = self.feed, self.feed.homes
         queries = {d: query if d == homes[0] else jax.device_put(query, d) for d in models}
-        with_stats, tilted = bool(self.limits.max_iter > 0), query.tilt is not None
+        with_stats, tilted = self._with_stats, query.tilt is not None
         shares = [programs.no_sums(queries[home].eta, with_stats, tilted) for home in homes]
         # No two blocks may have the same number, from which they draw, whichever host has them.
         first = jax.process_index() * MAX_WORKERS

@@ -28,6 +28,8 @@ class Maths(Module):
     """Whether `start` gains from being vmapped."""
     wide_vectors: ClassVar[bool] = True
     """Whether a pass gains from 512-bit vectors, as loops over rows do and short loops do not."""
+    value_is_cheaper: ClassVar[bool] = True
+    """Whether `log_partition` alone takes less time than `statistics`, which gives it too."""
     accelerates: ClassVar[bool] = True
     """Whether `Accelerated()` suits it, and so is the default."""
     takes_labels: ClassVar[bool] = False

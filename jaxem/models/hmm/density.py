@@ -28,6 +28,7 @@ class HMMDensity(ComponentModel):
     scoring: bool = eqx.field(static=True, default=False, kw_only=True, repr=False)
 
     takes_tilt: ClassVar[bool] = True
+    value_is_cheaper: ClassVar[bool] = False
 
     def natural(self, params: HMMParams) -> Eta:
         components = self.family.natural(params.components)
